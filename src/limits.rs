@@ -1,0 +1,28 @@
+//! Fixed limits. Input beyond one is refused with an error that names it. The limits that can be
+//! changed are fields of [`Config`](crate::Config).
+
+/// Tokens in a request.
+pub const MAX_TOKENS: u32 = 1 << 24;
+/// Blocks in a layer group.
+pub const MAX_BLOCKS: u32 = 1 << 26;
+/// Layer groups in a layout.
+pub const MAX_GROUPS: usize = 256;
+/// Buffers in a layout, and regions in a pool.
+pub const MAX_BUFFERS: usize = 4096;
+/// Bytes of one head and token.
+pub const MAX_HEAD_BYTES: u32 = 1 << 20;
+/// Head ranges that one gen rank takes from one ctx rank.
+pub const MAX_LEGS: usize = 1 << 16;
+/// Ranks in a team.
+pub const MAX_TEAM: u32 = crate::proto::MAX_TEAM;
+/// Bytes of a request's [`Aux`](crate::Aux) data, counting four for each token.
+pub const MAX_AUX_BYTES: usize = 1 << 20;
+/// Bytes in a frame from an authenticated peer.
+pub const MAX_FRAME_BYTES: usize = 32 << 20;
+/// Bytes in a frame before authentication.
+pub const MAX_GREETING_BYTES: usize = 1024;
+/// Bytes of frames that may wait for a peer that does not read them. Then its link is closed.
+pub const MAX_BACKLOG_BYTES: usize = 128 << 20;
+/// Ended sends that ctx remembers. A ticket issued further back than this is stale, unless its
+/// send or an ask with it is already open.
+pub const TICKET_HISTORY: usize = 1 << 16;

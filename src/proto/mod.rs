@@ -1,0 +1,36 @@
+//! The protocol core: every decision about a request, and nothing else.
+//!
+//! It has no I/O, clock, lock, `unsafe` or `Drop`. The driver and the models both call
+//! [`Core::submit`] and [`Core::step`] and carry out the [`Output`]s in order. The core is generic
+//! over the lease `R` that it holds and puts no bound on it, so it cannot copy one.
+#![forbid(unsafe_code)]
+
+mod closing;
+mod history;
+mod io;
+mod message;
+mod ops;
+mod parked;
+mod receive;
+mod send;
+mod session;
+mod table;
+mod ticket;
+mod vote;
+
+pub use io::{Effect, Finished, Flow, Input, Job, Output, Submission, Timer};
+pub use message::{
+    Ask, Attempt, Aux, Decline, Link, Offer, Part, RequestId, Seat, Side, Tables, ToCtx, ToGen,
+    Want,
+};
+pub use parked::Interest;
+pub use session::{Progress, Stage};
+pub use table::{Core, Setup};
+pub use ticket::{Issue, Ticket};
+pub use vote::{Ballot, Call, Patience, Stance, Vote};
+
+/// Most parts that one send may be marked ready in.
+pub const MAX_PARTS: u32 = 1 << 16;
+
+/// Most ranks in a team.
+pub const MAX_TEAM: u32 = 1024;

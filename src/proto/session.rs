@@ -1,0 +1,172 @@
+//! One row of the session table: whichever state a request is in.
+
+use super::closing::{Draining, Voting};
+use super::io::Outputs;
+use super::receive::{Gated, Locating, Pulling};
+use super::send::Offering;
+use super::{Attempt, Effect, Flow, Link, Patience, RequestId, Side, Stance, Vote};
+use crate::{Error, Origin};
+
+/// A transition's result.
+pub(super) type Step<R> = (Phase<R>, Effect);
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Phase<R> {
+    Gated(Gated<R>),
+    Locating(Locating<R>),
+    Pulling(Pulling<R>),
+    Offering(Offering<R>),
+    Draining(Draining<R>),
+    Voting(Voting<R>),
+}
+
+impl<R> Phase<R> {
+    /// The first failure stands.
+    pub fn fail(self, error: Error, out: &mut Outputs<R>) -> Step<R> {
+        let next = match self {
+            Self::Gated(state) => state.fail(error, out),
+            Self::Locating(state) => state.fail(error, out),
+            Self::Pulling(state) => state.fail(error, out),
+            Self::Offering(state) => state.fail(error, out),
+            Self::Voting(state) if state.error.is_none() => {
+                Self::Voting(Voting { error: Some(error), ..state })
+            }
+            Self::Draining(_) | Self::Voting(_) => return (self, Effect::Stale),
+        };
+        (next, Effect::Applied)
+    }
+
+    pub fn ended(
+        self,
+        flow: Flow,
+        index: u32,
+        result: Result<u64, Error>,
+        out: &mut Outputs<R>,
+    ) -> Step<R> {
+        match self {
+            Self::Pulling(state) => state.ended(flow, index, result, out),
+            Self::Offering(state) => state.ended(flow, index, result, out),
+            Self::Draining(state) => state.ended(flow, index, result, out),
+            Self::Gated(_) | Self::Locating(_) | Self::Voting(_) => (self, Effect::Stale),
+        }
+    }
+
+    pub fn depends_on(&self, link: Link) -> bool {
+        match self {
+            Self::Pulling(state) => state.depends_on(link),
+            Self::Offering(state) => state.depends_on(link),
+            Self::Gated(_) | Self::Locating(_) | Self::Draining(_) | Self::Voting(_) => false,
+        }
+    }
+
+    pub fn lease(&self) -> Option<&R> {
+        match self {
+            Self::Gated(state) => Some(state.lease()),
+            Self::Locating(state) => Some(state.lease()),
+            Self::Pulling(state) => Some(state.lease()),
+            Self::Offering(state) => Some(state.lease()),
+            Self::Draining(state) => Some(state.lease()),
+            Self::Voting(state) => state.lease.as_ref(),
+        }
+    }
+
+    pub fn error(&self) -> Option<&Error> {
+        match self {
+            Self::Draining(state) => Some(state.error()),
+            Self::Voting(state) => state.error.as_ref(),
+            Self::Gated(_) | Self::Locating(_) | Self::Pulling(_) | Self::Offering(_) => None,
+        }
+    }
+
+    pub fn stage(&self) -> Stage {
+        match self {
+            Self::Gated(_) => Stage::Gated,
+            Self::Locating(_) => Stage::Locating,
+            Self::Pulling(_) => Stage::Pulling,
+            Self::Offering(_) => Stage::Offering,
+            Self::Draining(_) => Stage::Draining,
+            Self::Voting(_) => Stage::Voting,
+        }
+    }
+}
+
+/// A state's name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Stage {
+    Gated,
+    Locating,
+    Pulling,
+    Offering,
+    Draining,
+    Voting,
+}
+
+/// A view of an open request.
+#[derive(Debug)]
+pub struct Progress<'a, R> {
+    pub attempt: Attempt,
+    pub side: Side,
+    pub id: RequestId,
+    pub stage: Stage,
+    pub lease: Option<&'a R>,
+    /// A send whose producer has not finished.
+    pub producing: bool,
+    /// Peer ranks, and what is awaited from each.
+    pub awaited: Vec<(u32, &'static str)>,
+}
+
+impl<R> Progress<'_, R> {
+    /// What the request waits for, in words.
+    pub fn describe(&self) -> String {
+        let peer = if self.side == Side::Ctx { "gen" } else { "ctx" };
+        match self.stage {
+            Stage::Gated => "its readiness event".into(),
+            Stage::Locating => "a connection to ctx".into(),
+            Stage::Draining => "its own copies to stop".into(),
+            Stage::Voting => "the team's vote".into(),
+            Stage::Offering if self.producing => "the cache to be marked ready".into(),
+            Stage::Offering if self.awaited.is_empty() => "gen to ask".into(),
+            Stage::Offering | Stage::Pulling => {
+                let each = |(rank, what): &_| format!("{what} from {peer} rank {rank}");
+                self.awaited.iter().map(each).collect::<Vec<_>>().join(", ")
+            }
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Session<R> {
+    pub side: Side,
+    pub id: RequestId,
+    pub patience: Patience,
+    pub abandoned: bool,
+    pub phase: Phase<R>,
+}
+
+impl<R> Session<R> {
+    pub fn new(side: Side, id: RequestId, phase: Phase<R>) -> Self {
+        Self { side, id, patience: Patience::Waiting, abandoned: false, phase }
+    }
+
+    /// A live request has no vote yet.
+    pub fn vote(&self) -> Option<Vote> {
+        let error = self.phase.error();
+        let stance = match (self.phase.stage(), error.cloned()) {
+            (Stage::Voting, None) => Stance::Done,
+            (Stage::Voting, Some(error)) => Stance::Failed(error),
+            (_, error) => Stance::Draining(error?),
+        };
+        let echo = error.is_some_and(|error| matches!(error.origin(), Origin::Rank(_)));
+        Some(Vote { side: self.side, id: self.id, stance, echo, patience: self.patience })
+    }
+
+    pub fn progress(&self, attempt: Attempt) -> Progress<'_, R> {
+        let (producing, awaited) = match &self.phase {
+            Phase::Pulling(state) => (false, state.awaited()),
+            Phase::Offering(state) => (!state.all_ready(), state.awaited()),
+            _ => (false, Vec::new()),
+        };
+        let (stage, lease) = (self.phase.stage(), self.phase.lease());
+        Progress { attempt, side: self.side, id: self.id, stage, lease, producing, awaited }
+    }
+}

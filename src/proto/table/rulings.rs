@@ -1,0 +1,91 @@
+//! Casts this rank's ballot, and applies the team's rulings to the table.
+
+use super::Core;
+use crate::proto::closing::Voting;
+use crate::proto::io::Outputs;
+use crate::proto::session::{Phase, Session};
+use crate::proto::vote::{self, Ruling};
+use crate::proto::{Attempt, Ballot, Effect, Finished, Output, Patience, RequestId, Side, Timer};
+use crate::{Error, Origin};
+
+impl<R> Core<R> {
+    /// This rank's part of the next round. Rounds must not overlap: tally one before the next.
+    pub fn ballot(&self) -> Ballot {
+        self.closing.iter().filter_map(|attempt| self.sessions.get(attempt)?.vote()).collect()
+    }
+
+    pub(super) fn tally(&mut self, ballots: &[Ballot], out: &mut Outputs<R>) -> Effect {
+        let cast = ballots.get(self.setup.seat.rank as usize);
+        let (Some(cast), None) = (cast, &self.stopped) else { return Effect::Stale };
+        let mut listed = std::collections::BTreeSet::new();
+        for vote in cast {
+            let Some(attempt) = self.attempt(vote.side, vote.id) else { continue };
+            listed.insert(attempt);
+            if vote.patience == Patience::Overdue
+                && let Some(session) = self.sessions.get_mut(&attempt)
+            {
+                session.patience = Patience::Spent;
+            }
+        }
+        for (side, id, ruling) in vote::count(ballots) {
+            let open = self.attempt(side, id);
+            let error = match ruling {
+                Ruling::Completed => None,
+                Ruling::Failed(error) => Some(error),
+                Ruling::Missed(error) => {
+                    self.history.miss(side, id);
+                    Some(error)
+                }
+                Ruling::Doomed(error) => {
+                    open.map(|attempt| self.fail(attempt, error, out));
+                    continue;
+                }
+            };
+            let voted = open.filter(|attempt| listed.contains(attempt));
+            match voted.and_then(|attempt| self.sessions.remove_entry(&attempt)) {
+                Some((attempt, session)) => self.retire(attempt, session, error, out),
+                None => {
+                    // This is the late rank. What it submitted since it voted must fail too.
+                    open.zip(error).map(|(attempt, error)| self.fail(attempt, error, out));
+                    self.record_end(side, id, out);
+                }
+            }
+        }
+        Effect::Applied
+    }
+
+    /// Gives a session that has left the table its final state.
+    pub(super) fn retire(
+        &mut self,
+        attempt: Attempt,
+        session: Session<R>,
+        ruled: Option<Error>,
+        out: &mut Outputs<R>,
+    ) {
+        let Session { side, id, phase, .. } = session;
+        let Phase::Voting(Voting { lease, aux, error: own }) = phase else {
+            // Only ballots that were altered on their way can end a request that is not quiet.
+            self.sessions.insert(attempt, Session { phase, ..session });
+            return;
+        };
+        self.by_id.remove(&(side, id));
+        self.closing.remove(&attempt);
+        self.record_end(side, id, out);
+        let result = match (ruled, own) {
+            (None, _) => Ok(aux),
+            (Some(ruled), Some(own)) if ruled.origin() == Origin::Rank(self.setup.seat.rank) => {
+                Err(own)
+            }
+            (Some(ruled), _) => Err(ruled),
+        };
+        out.push(Output::Disarm(Timer::Deadline(attempt)));
+        out.push(Output::Finished(Finished { attempt, side, id, result, lease }));
+    }
+
+    fn record_end(&mut self, side: Side, id: RequestId, out: &mut Outputs<R>) {
+        if side == Side::Ctx {
+            self.history.send_ended(id);
+            self.reconsider_parked(id, out);
+        }
+    }
+}

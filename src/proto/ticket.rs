@@ -1,0 +1,100 @@
+//! What a router carries from ctx to gen.
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::RequestId;
+use crate::Error;
+use crate::error::{error, printable};
+
+/// When, and by whom, a ticket was issued.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Issue {
+    pub instance: u64,
+    /// How many sends the team had ended.
+    pub stamp: u64,
+}
+
+/// Tells gen where to find one request. It prints and parses as one short word, and serialises
+/// as that string.
+///
+/// A ticket that ctx issued names the first send of its id to end afterwards, so it can never
+/// fetch a later request that reuses the id, or one on a restarted instance.
+///
+/// ```
+/// let ticket: kvferry::Ticket = "127.0.0.1:7000/42".parse()?;
+/// assert_eq!((ticket.address(), ticket.id()), ("127.0.0.1:7000", 42));
+/// # Ok::<(), kvferry::Error>(())
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Ticket {
+    pub(crate) address: Arc<str>,
+    pub(crate) id: RequestId,
+    pub(crate) issued: Option<Issue>,
+}
+
+impl Ticket {
+    /// A ticket made without ctx's help, from the `host:port` of any rank of its team.
+    ///
+    /// It names whichever send has that id, so the id must not be reused for other content.
+    pub fn new(address: &str, id: RequestId) -> Self {
+        Self { address: address.into(), id, issued: None }
+    }
+
+    /// The `host:port` of a ctx rank.
+    pub fn address(&self) -> &str {
+        &self.address
+    }
+
+    /// The request's id.
+    pub fn id(&self) -> RequestId {
+        self.id
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        let (address, rest) = text.split_once('/')?;
+        address.rsplit_once(':')?.1.parse::<u16>().ok()?;
+        let Some((id, issue)) = rest.split_once('/') else {
+            return Some(Self::new(address, rest.parse().ok()?));
+        };
+        let (instance, stamp) = issue.split_once('.')?;
+        let issue =
+            Issue { instance: u64::from_str_radix(instance, 16).ok()?, stamp: stamp.parse().ok()? };
+        Some(Self { issued: Some(issue), ..Self::new(address, id.parse().ok()?) })
+    }
+}
+
+impl fmt::Display for Ticket {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.address, self.id)?;
+        self.issued.map_or(Ok(()), |issue| write!(f, "/{:x}.{}", issue.instance, issue.stamp))
+    }
+}
+
+impl FromStr for Ticket {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        Self::parse(text).ok_or_else(|| {
+            error!(InvalidInput, "`{}` is not a ticket (HOST:PORT/ID[/ISSUE])", printable(text))
+        })
+    }
+}
+
+impl TryFrom<String> for Ticket {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self, Error> {
+        text.parse()
+    }
+}
+
+impl From<Ticket> for String {
+    fn from(ticket: Ticket) -> Self {
+        ticket.to_string()
+    }
+}
