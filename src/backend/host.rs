@@ -1,0 +1,91 @@
+//! The copier for host memory. It runs each job at once, so callers keep tiles small.
+
+use std::ptr;
+
+use super::{Copier, JobId, Task, digest};
+use crate::Result;
+use crate::layout::{End, Tile};
+
+#[derive(Debug, Default)]
+pub struct HostCopier {
+    ended: Vec<(JobId, Result<u64>)>,
+}
+
+impl Copier for HostCopier {
+    unsafe fn start(&mut self, job: JobId, task: Task, tile: &Tile) -> Result<()> {
+        let digest = match task {
+            // SAFETY: the caller vouches for both ends.
+            Task::Copy => unsafe {
+                copy(tile);
+                0
+            },
+            // SAFETY: the caller vouches for this end.
+            Task::Digest(end) => unsafe { checksum(tile, end) },
+        };
+        self.ended.push((job, Ok(digest)));
+        Ok(())
+    }
+
+    fn poll(&mut self, ended: &mut Vec<(JobId, Result<u64>)>) {
+        ended.append(&mut self.ended);
+    }
+
+    fn arm(&mut self) -> bool {
+        self.ended.is_empty()
+    }
+}
+
+/// # Safety
+/// The tile's source must be readable, and its destination writable and apart from the source.
+/// A peer may be rewriting a mapped source, so no reference to it is ever made; what is read then
+/// is garbage that no seal follows.
+pub unsafe fn copy(tile: &Tile) {
+    for runs in tile.all_runs() {
+        // SAFETY: each run lies inside the tile.
+        runs.for_each(|src, dst| unsafe {
+            ptr::copy_nonoverlapping(src as *const u8, dst as *mut u8, runs.bytes as usize);
+        });
+    }
+}
+
+/// # Safety
+/// That end of the tile must be readable.
+pub unsafe fn checksum(tile: &Tile, end: End) -> u64 {
+    let mut sum = 0u64;
+    for lane in tile.lanes() {
+        for span in tile.spans() {
+            let cell = tile.cell(end, lane, span);
+            for head in 0..lane.heads {
+                for token in 0..span.tokens {
+                    let row =
+                        cell.address + u64::from(head) * cell.head + u64::from(token) * cell.token;
+                    let salt = digest::row_salt(lane.number, head, span.position + token);
+                    // SAFETY: the row lies inside the tile.
+                    sum = sum.wrapping_add(unsafe {
+                        row_sum(row as *const u8, lane.head_bytes as usize, salt)
+                    });
+                }
+            }
+        }
+    }
+    sum
+}
+
+/// # Safety
+/// `row` must be readable for `bytes`.
+unsafe fn row_sum(row: *const u8, bytes: usize, salt: u64) -> u64 {
+    let (words, rest) = (bytes / 8, bytes % 8);
+    let mut sum = 0u64;
+    for index in 0..words {
+        // SAFETY: the word lies inside the row.
+        let word = u64::from_le_bytes(unsafe { row.add(index * 8).cast::<[u8; 8]>().read() });
+        sum = sum.wrapping_add(digest::term(salt, index as u64, word));
+    }
+    if rest > 0 {
+        let mut word = [0; 8];
+        // SAFETY: these are the row's last bytes, and they fit in a word.
+        unsafe { ptr::copy_nonoverlapping(row.add(words * 8), word.as_mut_ptr(), rest) };
+        sum = sum.wrapping_add(digest::term(salt, words as u64, u64::from_le_bytes(word)));
+    }
+    sum
+}

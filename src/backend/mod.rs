@@ -1,0 +1,9 @@
+//! Back ends: the only code that touches a pool's bytes.
+
+mod contract;
+pub mod cuda;
+mod digest;
+pub mod host;
+pub mod ucx;
+
+pub use contract::{Carrier, CarrierEvent, Copier, JobId, Label, Mapping, Pieces, Task, Wake};

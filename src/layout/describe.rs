@@ -1,0 +1,263 @@
+//! The two things that a layout is made of: layer groups and buffers.
+
+use std::fmt;
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use super::Element;
+
+/// What a buffer holds. The two sides match buffers by layer and role.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Role {
+    /// Attention keys.
+    Key,
+    /// Attention values.
+    Value,
+    /// MLA's compressed keys and values.
+    Latent,
+    /// Quantisation scales of the keys.
+    KeyScale,
+    /// Quantisation scales of the values.
+    ValueScale,
+    /// A sparse-attention indexer's keys.
+    Indexer,
+    /// One separately sharded section of recurrent state.
+    State(u16),
+    /// Anything else, by a number that both sides agree on.
+    Other(u16),
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Key => f.write_str("key"),
+            Self::Value => f.write_str("value"),
+            Self::Latent => f.write_str("latent"),
+            Self::KeyScale => f.write_str("key_scale"),
+            Self::ValueScale => f.write_str("value_scale"),
+            Self::Indexer => f.write_str("indexer"),
+            Self::State(section) => write!(f, "state{section}"),
+            Self::Other(number) => write!(f, "other{number}"),
+        }
+    }
+}
+
+/// Which of a request's tokens a layer still needs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Lifetime {
+    /// All of them.
+    Full,
+    /// A sliding window. The next token is one of its `tokens`, so `tokens - 1` are kept.
+    Window {
+        /// The window's length.
+        tokens: u32,
+        /// Leading tokens that stay outside the window.
+        sinks: u32,
+    },
+    /// None: the layer has one slot of state for the whole request.
+    Recurrent,
+}
+
+/// Context parallelism: a rank holds the blocks at positions `index`, `index + count`, and so on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Stripe {
+    /// This rank's place among the stripes.
+    pub index: u32,
+    /// How many stripes there are.
+    pub count: u32,
+}
+
+impl Stripe {
+    /// Every block.
+    pub const WHOLE: Self = Self { index: 0, count: 1 };
+
+    pub(crate) fn holds(self, position: u32) -> bool {
+        position % self.count == self.index
+    }
+}
+
+/// Layers that share a block table.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Group {
+    /// How many blocks the pool has for this group.
+    pub blocks: u32,
+    /// How many tokens a block holds.
+    pub tokens_per_block: u32,
+    /// Which tokens are kept.
+    pub lifetime: Lifetime,
+    /// Which block positions this rank holds.
+    pub stripe: Stripe,
+    /// An earlier group whose block numbers, and perhaps memory, this one draws on.
+    pub shares_blocks_with: Option<u32>,
+}
+
+impl Group {
+    /// A group that keeps every token and has its own blocks.
+    pub fn new(blocks: u32, tokens_per_block: u32) -> Self {
+        let (lifetime, stripe) = (Lifetime::Full, Stripe::WHOLE);
+        Self { blocks, tokens_per_block, lifetime, stripe, shares_blocks_with: None }
+    }
+
+    /// A group of recurrent layers, with room for the state of `slots` requests.
+    pub fn recurrent(slots: u32) -> Self {
+        Self::new(slots, 1).with_lifetime(Lifetime::Recurrent)
+    }
+
+    /// Sets [`lifetime`](Self::lifetime).
+    pub fn with_lifetime(self, lifetime: Lifetime) -> Self {
+        Self { lifetime, ..self }
+    }
+
+    /// Sets [`stripe`](Self::stripe).
+    pub fn with_stripe(self, stripe: Stripe) -> Self {
+        Self { stripe, ..self }
+    }
+
+    /// Sets [`shares_blocks_with`](Self::shares_blocks_with).
+    pub fn sharing_blocks_with(self, group: u32) -> Self {
+        Self { shares_blocks_with: Some(group), ..self }
+    }
+
+    /// The length of this group's block table in a request of `tokens` tokens.
+    pub fn positions(&self, tokens: u32) -> u32 {
+        self.extent(tokens).div_ceil(self.tokens_per_block.max(1))
+    }
+
+    /// Whether a request of `tokens` tokens needs a block at this position, on a rank that
+    /// already has the first `cached` tokens. A block that is only partly cached is needed.
+    pub fn needs(&self, position: u32, tokens: u32, cached: u32) -> bool {
+        let paged = self.lifetime != Lifetime::Recurrent;
+        let cached = paged && position < cached / self.tokens_per_block.max(1);
+        position.checked_rem(self.stripe.count) == Some(self.stripe.index)
+            && !cached
+            && self.live_in(position, tokens).next().is_some()
+    }
+
+    /// The length of the token axis. Recurrent state counts as a single token.
+    pub(crate) fn extent(&self, tokens: u32) -> u32 {
+        if self.lifetime == Lifetime::Recurrent { 1 } else { tokens }
+    }
+
+    /// The tokens of the block at `position` that are still needed.
+    pub(crate) fn live_in(&self, position: u32, tokens: u32) -> impl Iterator<Item = Range<u32>> {
+        let end = self.extent(tokens);
+        let (sinks, recent) = match self.lifetime {
+            Lifetime::Window { tokens: window, sinks } => {
+                let sinks = sinks.min(end);
+                (sinks, end.saturating_sub(window.saturating_sub(1)).max(sinks))
+            }
+            Lifetime::Full | Lifetime::Recurrent => (0, 0),
+        };
+        let first = position.saturating_mul(self.tokens_per_block);
+        let last = first.saturating_add(self.tokens_per_block);
+        [first..sinks.min(last), recent.max(first)..end.min(last)]
+            .into_iter()
+            .filter(|range| !range.is_empty())
+    }
+}
+
+/// One layer's values of one role.
+///
+/// The `head_dim` elements of a head and token are contiguous, and start at
+/// `offset + block * block_stride + local_head * head_stride + token_in_block * token_stride`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Buffer {
+    /// The layer's number in the whole model, not in this pipeline stage.
+    pub layer: u32,
+    /// What it holds.
+    pub role: Role,
+    /// The type of its elements.
+    pub element: Element,
+    /// Elements for each head and token.
+    pub head_dim: u32,
+    /// The model's heads that this rank holds. A replicated buffer is head 0 of 1.
+    pub heads: Range<u32>,
+    /// The model's head count for this layer and role.
+    pub total_heads: u32,
+    /// The index of its [`Group`].
+    pub group: u32,
+    /// The index of its [`Region`](crate::Region).
+    pub region: u32,
+    /// Where it starts in that region, in bytes.
+    pub offset: u64,
+    /// Bytes from one block to the next.
+    pub block_stride: u64,
+    /// Bytes from one head to the next.
+    pub head_stride: u64,
+    /// Bytes from one token to the next.
+    pub token_stride: u64,
+}
+
+impl Buffer {
+    /// A buffer of one head, in group 0, at the start of region 0. It still needs its strides.
+    pub fn new(layer: u32, role: Role, element: Element, head_dim: u32) -> Self {
+        Self {
+            layer,
+            role,
+            element,
+            head_dim,
+            heads: 0..1,
+            total_heads: 1,
+            group: 0,
+            region: 0,
+            offset: 0,
+            block_stride: 0,
+            head_stride: 0,
+            token_stride: 0,
+        }
+    }
+
+    /// Says which of the model's `total_heads` this rank holds.
+    pub fn with_heads(self, heads: Range<u32>, total_heads: u32) -> Self {
+        Self { heads, total_heads, ..self }
+    }
+
+    /// Sets [`group`](Self::group).
+    pub fn in_group(self, group: u32) -> Self {
+        Self { group, ..self }
+    }
+
+    /// Sets [`region`](Self::region) and [`offset`](Self::offset).
+    pub fn at(self, region: u32, offset: u64) -> Self {
+        Self { region, offset, ..self }
+    }
+
+    /// Sets the three strides, in bytes.
+    pub fn with_strides(self, block: u64, head: u64, token: u64) -> Self {
+        Self { block_stride: block, head_stride: head, token_stride: token, ..self }
+    }
+
+    /// The bytes of one head and token.
+    pub fn head_bytes(&self) -> u64 {
+        u64::from(self.head_dim) * u64::from(self.element.bits()) / 8
+    }
+
+    /// The block, head and token axes, as (count, stride).
+    pub(crate) fn axes(&self, group: &Group) -> [(u64, u64); 3] {
+        [
+            (group.blocks.into(), self.block_stride),
+            (self.heads.len() as u64, self.head_stride),
+            (group.tokens_per_block.into(), self.token_stride),
+        ]
+    }
+
+    /// The offset after its last byte, unless that overflows.
+    pub(crate) fn end(&self, group: &Group) -> Option<u64> {
+        let first = self.offset.checked_add(self.head_bytes())?;
+        let reach = |end: u64, (count, stride): (u64, u64)| {
+            end.checked_add((count - 1).checked_mul(stride)?)
+        };
+        self.axes(group).into_iter().try_fold(first, reach)
+    }
+}
+
+impl fmt::Display for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "layer {} {}", self.layer, self.role)
+    }
+}

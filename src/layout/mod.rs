@@ -1,0 +1,217 @@
+//! Layouts are data, and resharding is their intersection. Nothing here does I/O.
+#![forbid(unsafe_code)]
+
+mod describe;
+mod element;
+mod geometry;
+mod overlap;
+mod plan;
+mod route;
+mod tile;
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+pub use describe::{Buffer, Group, Lifetime, Role, Stripe};
+pub use element::Element;
+pub use geometry::{Geometry, Order, Paging, Shard, Tensor};
+pub use plan::{Plan, Tiles};
+pub use route::{Leg, Pairing, route};
+pub use tile::{Cell, End, Lane, Place, Runs, Span, Tile};
+
+use crate::Result;
+use crate::error::{ensure, error};
+use crate::limits::{MAX_BLOCKS, MAX_BUFFERS, MAX_GROUPS, MAX_HEAD_BYTES, MAX_TOKENS};
+use crate::proto::{Tables, Want};
+
+/// Where each (layer, role, head, token) that a rank holds lies in its memory.
+///
+/// Build one from a [`Geometry`], or from [`Group`]s and [`Buffer`]s for memory of any shape.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "Unchecked")]
+pub struct Layout {
+    groups: Vec<Group>,
+    buffers: Vec<Buffer>,
+}
+
+#[derive(Deserialize)]
+struct Unchecked {
+    groups: Vec<Group>,
+    buffers: Vec<Buffer>,
+}
+
+impl TryFrom<Unchecked> for Layout {
+    type Error = crate::Error;
+
+    fn try_from(layout: Unchecked) -> Result<Self> {
+        Self::new(layout.groups, layout.buffers)
+    }
+}
+
+impl Layout {
+    /// Checks each group and buffer, and the [limits](crate::limits).
+    pub fn new(groups: Vec<Group>, buffers: Vec<Buffer>) -> Result<Self> {
+        for (name, count, limit) in
+            [("groups", groups.len(), MAX_GROUPS), ("buffers", buffers.len(), MAX_BUFFERS)]
+        {
+            ensure!(
+                (1..=limit).contains(&count),
+                InvalidInput,
+                "{count} {name}: need 1 to {limit}"
+            );
+        }
+        for index in 0..groups.len() {
+            check_group(&groups, index)?;
+        }
+        let mut seen = BTreeSet::new();
+        for buffer in &buffers {
+            check_buffer(buffer, &groups)?;
+            ensure!(
+                seen.insert((buffer.layer, buffer.role)),
+                InvalidInput,
+                "{buffer} is declared twice"
+            );
+        }
+        Ok(Self { groups, buffers })
+    }
+
+    /// The layer groups, each of which has its own block table in a request.
+    pub fn groups(&self) -> &[Group] {
+        &self.groups
+    }
+
+    /// The buffers, in the order in which they were given.
+    pub fn buffers(&self) -> &[Buffer] {
+        &self.buffers
+    }
+
+    /// The buffer of a layer and role, if this rank holds it.
+    pub fn buffer(&self, layer: u32, role: Role) -> Option<&Buffer> {
+        self.buffers.iter().find(|buffer| (buffer.layer, buffer.role) == (layer, role))
+    }
+
+    /// How many bytes each memory region must have.
+    pub fn region_sizes(&self) -> Vec<u64> {
+        let mut sizes = Vec::new();
+        for buffer in &self.buffers {
+            let region = buffer.region as usize;
+            sizes.resize(sizes.len().max(region + 1), 0);
+            sizes[region] =
+                buffer.end(self.group_of(buffer)).unwrap_or(u64::MAX).max(sizes[region]);
+        }
+        sizes
+    }
+
+    pub(crate) fn group_of(&self, buffer: &Buffer) -> &Group {
+        &self.groups[buffer.group as usize]
+    }
+
+    /// Refuses a layout in which two different values share a byte.
+    pub(crate) fn check_disjoint(&self) -> Result<()> {
+        overlap::check(self)
+    }
+
+    /// Checks that a request's block tables fit this layout.
+    pub(crate) fn check_tables(&self, tokens: u32, tables: &Tables) -> Result<()> {
+        check_tokens(tokens)?;
+        let (have, need) = (tables.len(), self.groups.len());
+        ensure!(have == need, InvalidInput, "{have} block tables for {need} layer groups");
+        for (index, (group, table)) in self.groups.iter().zip(tables).enumerate() {
+            let (have, need) = (table.len(), group.positions(tokens) as usize);
+            ensure!(
+                have == need,
+                InvalidInput,
+                "group {index}: {tokens} tokens need a table of {need} entries, not {have}"
+            );
+            if let Some(block) = table.iter().flatten().find(|&&block| block >= group.blocks) {
+                let blocks = group.blocks;
+                return Err(error!(InvalidInput, "group {index}: no block {block} among {blocks}"));
+            }
+        }
+        Ok(())
+    }
+
+    /// The tokens that checked tables have room for, less those that a window has dropped.
+    pub(crate) fn want(&self, tokens: u32, tables: &Tables) -> Want {
+        let ranges = self.groups.iter().zip(tables).map(|(group, table)| {
+            let mut ranges: Vec<Range<u32>> = Vec::new();
+            for (position, _) in (0..).zip(table).filter(|(_, block)| block.is_some()) {
+                for live in group.live_in(position, tokens) {
+                    match ranges.last_mut() {
+                        Some(last) if last.end == live.start => last.end = live.end,
+                        _ => ranges.push(live),
+                    }
+                }
+            }
+            ranges
+        });
+        Want { tokens, ranges: ranges.collect() }
+    }
+}
+
+pub(crate) fn check_tokens(tokens: u32) -> Result<()> {
+    let allowed = (1..=MAX_TOKENS).contains(&tokens);
+    ensure!(allowed, InvalidInput, "{tokens} tokens: a request has 1 to {MAX_TOKENS}");
+    Ok(())
+}
+
+fn check_group(groups: &[Group], index: usize) -> Result<()> {
+    let group = &groups[index];
+    for (field, value, limit) in [
+        ("blocks", group.blocks, MAX_BLOCKS),
+        ("tokens_per_block", group.tokens_per_block, MAX_TOKENS),
+        ("stripe count", group.stripe.count, crate::proto::MAX_TEAM),
+    ] {
+        let allowed = (1..=limit).contains(&value);
+        ensure!(allowed, InvalidInput, "group {index}: {field} is {value}, not 1 to {limit}");
+    }
+    let Stripe { index: stripe, count } = group.stripe;
+    ensure!(stripe < count, InvalidInput, "group {index}: no stripe {stripe} among {count}");
+    match group.lifetime {
+        Lifetime::Full => {}
+        Lifetime::Window { tokens, .. } => {
+            ensure!(tokens > 0, InvalidInput, "group {index}: the window is empty");
+        }
+        Lifetime::Recurrent => ensure!(
+            group.tokens_per_block == 1 && count == 1,
+            InvalidInput,
+            "group {index}: recurrent state has one slot, so tokens_per_block and stripes are 1"
+        ),
+    }
+    if let Some(other) = group.shares_blocks_with {
+        let owner = groups[..index].get(other as usize);
+        ensure!(
+            owner.is_some_and(|it| it.blocks == group.blocks && it.shares_blocks_with.is_none()),
+            InvalidInput,
+            "group {index}: shares_blocks_with must name an earlier group that owns as many blocks"
+        );
+    }
+    Ok(())
+}
+
+fn check_buffer(buffer: &Buffer, groups: &[Group]) -> Result<()> {
+    let Buffer { heads, total_heads, head_dim, element, .. } = buffer;
+    let group = groups.get(buffer.group as usize);
+    let group = group.ok_or_else(|| error!(InvalidInput, "{buffer}: no group {}", buffer.group))?;
+    ensure!(buffer.layer < u32::MAX, InvalidInput, "{buffer}: the layer number is too large");
+    ensure!(
+        !heads.is_empty() && heads.end <= *total_heads && *total_heads <= MAX_TOKENS,
+        InvalidInput,
+        "{buffer}: heads {heads:?} of {total_heads} is empty or out of range"
+    );
+    let bits = u64::from(*head_dim) * u64::from(element.bits());
+    ensure!(
+        bits % 8 == 0 && (1..=u64::from(MAX_HEAD_BYTES)).contains(&(bits / 8)),
+        InvalidInput,
+        "{buffer}: head_dim {head_dim} of {element} is not 1 to {MAX_HEAD_BYTES} whole bytes"
+    );
+    ensure!(
+        (buffer.region as usize) < MAX_BUFFERS
+            && buffer.end(group).is_some_and(|end| end < 1 << 48),
+        InvalidInput,
+        "{buffer}: its region, offset or strides are too large"
+    );
+    Ok(())
+}

@@ -1,0 +1,200 @@
+//! The part of a plan that belongs to one request: which tokens go from which block to which.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::route::Class;
+use super::{Lane, Lifetime, Pairing, Span, Tile, check_tokens};
+use crate::error::{ensure, error};
+use crate::limits::MAX_HEAD_BYTES;
+use crate::proto::{Part, Tables, Want};
+use crate::{Cause, Error, Result};
+
+/// What one gen rank takes from one ctx rank in one request.
+///
+/// Both ends cut the same tiles from the same parts, whichever block tables they know. Every
+/// address in a tile lies within [`Layout::region_sizes`](super::Layout::region_sizes).
+#[derive(Debug)]
+pub struct Plan {
+    pairing: Arc<Pairing>,
+    want: Arc<Want>,
+    src: Option<Arc<Tables>>,
+    dst: Option<Arc<Tables>>,
+    /// For each class and lane, the tokens below this have been planned.
+    marks: Vec<Vec<u32>>,
+}
+
+impl Plan {
+    /// Checks a want and the tables that this end knows, any of which may come from the peer.
+    pub fn new(
+        pairing: Arc<Pairing>,
+        want: Arc<Want>,
+        src: Option<Arc<Tables>>,
+        dst: Option<Arc<Tables>>,
+    ) -> Result<Self> {
+        let malformed = |error: Error| Error::new(Cause::Protocol, error.detail().to_owned());
+        check_tokens(want.tokens).map_err(malformed)?;
+        for (layout, tables) in [(&pairing.src, &src), (&pairing.dst, &dst)] {
+            if let Some(tables) = tables {
+                layout.check_tables(want.tokens, tables).map_err(malformed)?;
+            }
+        }
+        let groups = pairing.dst.groups();
+        ensure!(want.ranges.len() == groups.len(), Protocol, "the want does not list every group");
+        for (group, ranges) in groups.iter().zip(&want.ranges) {
+            let ascend = |end, range: &Range<u32>| {
+                (end <= range.start && !range.is_empty()).then_some(range.end)
+            };
+            let end = ranges.iter().try_fold(0, ascend);
+            let fits = end.is_some_and(|end| end <= group.extent(want.tokens));
+            ensure!(fits, Protocol, "the wanted tokens are out of order or out of range");
+        }
+        let marks = pairing.classes.iter().map(|class| vec![0; class.lanes.len()]).collect();
+        Ok(Self { pairing, want, src, dst, marks })
+    }
+
+    /// Plans what `part` adds to the earlier parts.
+    pub fn advance(&mut self, part: &Part) -> Result<Tiles> {
+        let mut batches = VecDeque::new();
+        let pairing = self.pairing.clone();
+        for (index, class) in pairing.classes.iter().enumerate() {
+            let ready = match pairing.dst.groups()[class.dst_group].lifetime {
+                // State is final only once the layer has seen every token.
+                Lifetime::Recurrent => u32::from(part.tokens >= self.want.tokens),
+                Lifetime::Full | Lifetime::Window { .. } => part.tokens.min(self.want.tokens),
+            };
+            let mut by_mark: BTreeMap<u32, (u32, Vec<Lane>)> = BTreeMap::new();
+            for (&(layer, lane), mark) in class.lanes.iter().zip(&mut self.marks[index]) {
+                if part.layers.contains(&layer) && *mark < ready {
+                    let from = std::mem::replace(mark, ready);
+                    by_mark.entry(from).or_insert((layer, Vec::new())).1.push(lane);
+                }
+            }
+            for (from, (layer, lanes)) in by_mark {
+                let widest = lanes.iter().map(Lane::token_bytes).max().unwrap_or(1);
+                let longest = (u64::from(MAX_HEAD_BYTES) / widest) as u32;
+                let spans = self.spans(class, layer, from..ready, longest)?;
+                if !spans.is_empty() {
+                    batches.push_back(Batch { lanes, spans: spans.into() });
+                }
+            }
+        }
+        Ok(Tiles { batches, lane: 0, span: 0 })
+    }
+
+    /// Cuts the wanted tokens `within` a range at both sides' block edges.
+    fn spans(
+        &self,
+        class: &Class,
+        layer: u32,
+        within: Range<u32>,
+        longest: u32,
+    ) -> Result<Vec<Span>> {
+        let from = &self.pairing.src.groups()[class.src_group];
+        let to = &self.pairing.dst.groups()[class.dst_group];
+        let block = |tables: &Option<Arc<Tables>>, group: usize, position: u32| {
+            tables.as_ref().map_or(Some(0), |tables| tables[group][position as usize])
+        };
+        let wanted = &self.want.ranges[class.dst_group];
+        let wanted = &wanted[wanted.partition_point(|range| range.end <= within.start)..];
+        let (mut spans, mut before) = (Vec::new(), 0);
+        for range in wanted.iter().take_while(|range| range.start < within.end) {
+            let (mut position, end) = (range.start.max(within.start), range.end.min(within.end));
+            while position < end {
+                let (src_at, src_token) =
+                    (position / from.tokens_per_block, position % from.tokens_per_block);
+                let (dst_at, dst_token) =
+                    (position / to.tokens_per_block, position % to.tokens_per_block);
+                let room = (from.tokens_per_block - src_token).min(to.tokens_per_block - dst_token);
+                let tokens = room.min(end - position).min(longest);
+                if from.stripe.holds(src_at) {
+                    let gap = |side| {
+                        let tokens = position..position + tokens;
+                        error!(Gap, "{side} has no block for tokens {tokens:?} of layer {layer}")
+                    };
+                    let src_block =
+                        block(&self.src, class.src_group, src_at).ok_or_else(|| gap("ctx"))?;
+                    let dst_block =
+                        block(&self.dst, class.dst_group, dst_at).ok_or_else(|| gap("gen"))?;
+                    if !matches!(from.lifetime, Lifetime::Full) {
+                        // A held block may still have tokens that ctx's window has dropped.
+                        let live = from.live_in(src_at, self.want.tokens);
+                        let kept = live.map(|it| {
+                            it.end.min(position + tokens).saturating_sub(it.start.max(position))
+                        });
+                        if kept.sum::<u32>() < tokens {
+                            return Err(gap("ctx's window"));
+                        }
+                    }
+                    spans.push(Span {
+                        src_block,
+                        dst_block,
+                        src_token,
+                        dst_token,
+                        tokens,
+                        position,
+                        before,
+                    });
+                    before += tokens;
+                }
+                position += tokens;
+            }
+        }
+        Ok(spans)
+    }
+}
+
+/// Every lane, over every span.
+#[derive(Debug)]
+struct Batch {
+    lanes: Vec<Lane>,
+    spans: Arc<[Span]>,
+}
+
+/// One part's bytes, to be cut into tiles of a bounded size.
+#[derive(Debug, Default)]
+pub struct Tiles {
+    batches: VecDeque<Batch>,
+    lane: usize,
+    span: usize,
+}
+
+impl Tiles {
+    pub fn is_empty(&self) -> bool {
+        self.batches.is_empty()
+    }
+
+    /// The bytes of the batches that are not wholly cut yet.
+    pub fn bytes(&self) -> u64 {
+        let bytes = |batch: &Batch| {
+            batch.lanes.iter().map(Lane::token_bytes).sum::<u64>() * Span::total(&batch.spans)
+        };
+        self.batches.iter().map(bytes).sum()
+    }
+
+    /// The next tile: as many whole lanes as fit in `limit` bytes, or else as many spans of one
+    /// lane, and at least one.
+    pub fn cut(&mut self, limit: u64) -> Option<Tile> {
+        let Batch { lanes, spans } = self.batches.front()?;
+        let (first, rest) = (self.lane, &spans[self.span..]);
+        let (tokens, mut bytes) = (Span::total(rest), 0);
+        let fits = |lane: &&Lane| {
+            bytes += lane.token_bytes() * tokens;
+            bytes <= limit
+        };
+        let whole = if self.span == 0 { lanes[first..].iter().take_while(fits).count() } else { 0 };
+        let room = limit / lanes[first].token_bytes();
+        let taken = rest
+            .partition_point(|span| u64::from(span.before + span.tokens - rest[0].before) <= room);
+        let (lane_end, span_end) = (first + whole.max(1), self.span + taken.max(1));
+        let tile = Tile::new(lanes[first..lane_end].to_vec(), spans.clone(), self.span..span_end);
+        (self.lane, self.span) =
+            if span_end == spans.len() { (lane_end, 0) } else { (first, span_end) };
+        if self.lane == lanes.len() {
+            self.batches.pop_front();
+            self.lane = 0;
+        }
+        Some(tile)
+    }
+}

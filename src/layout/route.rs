@@ -1,0 +1,201 @@
+//! The part of a plan that is the same for every request: which ctx rank gives which heads.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Buffer, Lane, Layout, Lifetime, Place};
+use crate::Result;
+use crate::error::{ensure, error};
+use crate::limits::{MAX_HEAD_BYTES, MAX_LEGS};
+
+/// Some heads of one of gen's buffers, and the ctx buffer that they come from.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Leg {
+    pub src: u32,
+    pub dst: u32,
+    pub heads: Range<u32>,
+}
+
+/// A ctx rank's buffer for some layer and role.
+#[derive(Clone, Copy)]
+struct Holder<'a> {
+    rank: usize,
+    index: u32,
+    layout: &'a Layout,
+    buffer: &'a Buffer,
+}
+
+/// Chooses one source for every byte that gen rank `rank` of `size` can want, and returns the
+/// legs of each ctx rank.
+pub fn route(wanted: &Layout, rank: u32, size: u32, ctx: &[&Layout]) -> Result<Vec<Vec<Leg>>> {
+    let mut holders: HashMap<_, Vec<Holder>> = HashMap::new();
+    for (rank, &layout) in ctx.iter().enumerate() {
+        for (index, buffer) in (0..).zip(layout.buffers()) {
+            let holder = Holder { rank, index, layout, buffer };
+            holders.entry((buffer.layer, buffer.role)).or_default().push(holder);
+        }
+    }
+    let mut legs = vec![Vec::new(); ctx.len()];
+    for (dst, buffer) in (0..).zip(wanted.buffers()) {
+        let holders = holders.get(&(buffer.layer, buffer.role)).map_or(&[][..], Vec::as_slice);
+        for holder in holders {
+            check_match(holder.layout, holder.buffer, wanted, buffer)?;
+        }
+        let mut head = buffer.heads.start;
+        while head < buffer.heads.end {
+            let sources = choose(holders, buffer, head, rank as usize, size as usize)?;
+            // One token of a leg must fit in a chunk.
+            let most = head + (u64::from(MAX_HEAD_BYTES) / buffer.head_bytes()) as u32;
+            let ends = sources.iter().map(|source| source.buffer.heads.end);
+            let end = ends.fold(buffer.heads.end.min(most), u32::min);
+            for source in sources {
+                let legs = &mut legs[source.rank];
+                ensure!(legs.len() < MAX_LEGS, Incompatible, "more than {MAX_LEGS} head ranges");
+                legs.push(Leg { src: source.index, dst, heads: head..end });
+            }
+            head = end;
+        }
+    }
+    check_roles(wanted, ctx)?;
+    Ok(legs)
+}
+
+/// One holder of `head` for each stripe. Gen's ranks, and then layers, take turns over replicas.
+fn choose<'a>(
+    holders: &[Holder<'a>],
+    wanted: &Buffer,
+    head: u32,
+    rank: usize,
+    size: usize,
+) -> Result<Vec<Holder<'a>>> {
+    let having = || holders.iter().filter(|holder| holder.buffer.heads.contains(&head));
+    let paging = |holder: &Holder| {
+        let group = holder.layout.group_of(holder.buffer);
+        (group.stripe.index, group.stripe.count, group.tokens_per_block)
+    };
+    let missing = || error!(Incompatible, "coverage: no ctx rank holds head {head} of {wanted}");
+    let (_, stripes, block) = paging(having().next().ok_or_else(missing)?);
+    let one_for = |stripe| {
+        let replicas: Vec<_> =
+            having().filter(|it| paging(it) == (stripe, stripes, block)).collect();
+        let count = replicas.len();
+        ensure!(count > 0, Incompatible, "coverage: no ctx rank holds stripe {stripe} of {wanted}");
+        let turn = wanted.layer as usize % count.div_ceil(size);
+        Ok(*replicas[(rank * count / size + turn) % count])
+    };
+    (0..stripes).map(one_for).collect()
+}
+
+fn check_match(ctx: &Layout, src: &Buffer, wanted: &Layout, dst: &Buffer) -> Result<()> {
+    macro_rules! same {
+        ($field:literal, $ours:expr, $theirs:expr) => {
+            let (ctx, wanted) = ($ours, $theirs);
+            ensure!(
+                ctx == wanted,
+                Incompatible,
+                "{} of {dst}: ctx has {ctx}, gen has {wanted}",
+                $field
+            );
+        };
+    }
+    let kind = |layout: &Layout, buffer| match layout.group_of(buffer).lifetime {
+        Lifetime::Recurrent => "recurrent state",
+        Lifetime::Full | Lifetime::Window { .. } => "tokens",
+    };
+    same!("element type", src.element, dst.element);
+    same!("head_dim", src.head_dim, dst.head_dim);
+    same!("total_heads", src.total_heads, dst.total_heads);
+    same!("lifetime", kind(ctx, src), kind(wanted, dst));
+    Ok(())
+}
+
+/// Quantised values without their scales would land whole and still mean something else.
+fn check_roles(wanted: &Layout, ctx: &[&Layout]) -> Result<()> {
+    use super::Role::{Key, KeyScale, Value, ValueScale};
+    for buffer in ctx.iter().flat_map(|layout| layout.buffers()) {
+        let scaled = match buffer.role {
+            KeyScale => Key,
+            ValueScale => Value,
+            _ => continue,
+        };
+        let holds = |role| wanted.buffer(buffer.layer, role).is_some();
+        ensure!(holds(buffer.role) || !holds(scaled), Incompatible, "coverage: gen lacks {buffer}");
+    }
+    Ok(())
+}
+
+/// The legs that move between two groups, and so share their token spans.
+#[derive(Debug)]
+pub(super) struct Class {
+    pub src_group: usize,
+    pub dst_group: usize,
+    /// Each leg's layer and lane.
+    pub lanes: Vec<(u32, Lane)>,
+}
+
+/// Two ranks' layouts and the checked legs between them. Both ends of a link build the same one,
+/// but for the addresses.
+#[derive(Debug)]
+pub struct Pairing {
+    pub(super) src: Arc<Layout>,
+    pub(super) dst: Arc<Layout>,
+    pub(super) classes: Vec<Class>,
+}
+
+impl Pairing {
+    /// `src_bases` and `dst_bases` are the addresses of each side's regions in this process. A
+    /// side that is not mapped here has none, and its end of a tile must not be touched.
+    pub fn new(
+        (src, src_bases): (Arc<Layout>, &[u64]),
+        (dst, dst_bases): (Arc<Layout>, &[u64]),
+        legs: &[Leg],
+    ) -> Result<Self> {
+        ensure!(legs.len() <= MAX_LEGS, Protocol, "more than {MAX_LEGS} legs");
+        let mut classes: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for (number, leg) in (0..).zip(legs) {
+            let ends = src.buffers().get(leg.src as usize).zip(dst.buffers().get(leg.dst as usize));
+            let (from, to) = ends.ok_or_else(|| error!(Protocol, "{leg:?} names no buffer"))?;
+            let holds =
+                |it: &Buffer| it.heads.start <= leg.heads.start && leg.heads.end <= it.heads.end;
+            ensure!(
+                (from.layer, from.role) == (to.layer, to.role)
+                    && holds(from)
+                    && holds(to)
+                    && (1..=MAX_HEAD_BYTES.into())
+                        .contains(&(leg.heads.len() as u64 * to.head_bytes())),
+                Protocol,
+                "{leg:?} does not fit {from} and {to}"
+            );
+            check_match(&src, from, &dst, to)?;
+            let lane = Lane {
+                src: place(from, src_bases, leg.heads.start),
+                dst: place(to, dst_bases, leg.heads.start),
+                heads: leg.heads.len() as u32,
+                head_bytes: to.head_bytes() as u32,
+                number,
+                token_major: from.token_stride > from.head_stride,
+            };
+            classes
+                .entry((from.group as usize, to.group as usize))
+                .or_default()
+                .push((to.layer, lane));
+        }
+        let class = |((src_group, dst_group), lanes)| Class { src_group, dst_group, lanes };
+        Ok(Self { src, dst, classes: classes.into_iter().map(class).collect() })
+    }
+}
+
+fn place(buffer: &Buffer, bases: &[u64], first_head: u32) -> Place {
+    let base = bases.get(buffer.region as usize).copied().unwrap_or(0);
+    Place {
+        address: base
+            + buffer.offset
+            + u64::from(first_head - buffer.heads.start) * buffer.head_stride,
+        block: buffer.block_stride,
+        head: buffer.head_stride,
+        token: buffer.token_stride,
+    }
+}
