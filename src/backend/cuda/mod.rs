@@ -47,6 +47,11 @@ impl Device {
         String::new()
     }
 
+    /// Makes the context current on this thread, and leaves it so. Only for kvferry's own threads.
+    pub(crate) fn bind(&self) -> Result<()> {
+        missing()
+    }
+
     pub fn allocate(self: &Arc<Self>, _bytes: u64) -> Result<Allocation> {
         missing()
     }
@@ -107,6 +112,25 @@ impl Device {
 
     /// Maps the regions of a peer's card, which must have at least these sizes.
     pub fn import(self: &Arc<Self>, _card: &[u8], _sizes: &[u64]) -> Result<Box<dyn Mapping>> {
+        missing()
+    }
+}
+
+impl crate::readiness::Readiness {
+    /// Fires when the work queued so far on a raw `CUstream` has finished. 0 is the legacy default
+    /// stream.
+    ///
+    /// # Safety
+    /// `stream` must be a live stream of the primary context of GPU `device`.
+    pub unsafe fn after_cuda_stream(_device: u32, _stream: usize) -> Result<Self> {
+        missing()
+    }
+
+    /// Fires when the work last recorded in a raw `CUevent` has finished.
+    ///
+    /// # Safety
+    /// `event` must be a live event during this call.
+    pub unsafe fn after_cuda_event(_device: u32, _event: usize) -> Result<Self> {
         missing()
     }
 }
