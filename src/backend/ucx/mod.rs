@@ -1,60 +1,118 @@
 //! Chunks as UCX active messages that the receiver accepts.
+//!
+//! A rank has one UCX context, and each link has a UCX worker of its own. On shared memory all of
+//! a worker's peers write to one queue, which a peer that dies in mid-write blocks for good. And
+//! only a destroyed worker is sure to take no more bytes from a peer.
 
-use std::os::fd::RawFd;
+mod card;
+mod carrier;
+mod context;
+mod inbox;
+mod lanes;
+mod library;
+mod port;
+mod request;
+mod settings;
+mod signals;
+mod sys;
+#[cfg(test)]
+mod tests;
 
+use std::cell::RefCell;
+use std::os::fd::{AsRawFd, RawFd};
+use std::rc::{Rc, Weak};
+
+use self::card::Card;
+use self::carrier::UcxCarrier;
+use self::context::Context;
+use self::library::Ucp;
+use self::port::Port;
+use self::settings::Setting;
 use super::Carrier;
+use super::cuda::Device;
 use crate::Result;
-use crate::error::error;
+use crate::error::{ensure, error};
 
-/// One UCX context and worker, shared by all of a rank's links.
-pub struct Worker;
+/// A rank's UCX: drives all of its links. It stays on the thread that opened it.
+pub struct Worker {
+    context: Rc<Context>,
+    ports: RefCell<Vec<Weak<Port>>>,
+}
 
 /// One end of a link that has not met the other yet.
-pub struct HalfLink;
+pub struct HalfLink {
+    port: Rc<Port>,
+    card: Card,
+}
 
 impl Worker {
     /// Loads UCX. With `loopback_only`, it uses no other network device unless the user names one.
-    pub fn open(_loopback_only: bool, _device: Option<&super::cuda::Device>) -> Result<Self> {
-        Err(error!(Unavailable, "UCX is not built yet"))
+    /// A device's context is left current on this thread.
+    pub fn open(loopback_only: bool, device: Option<&Device>) -> Result<Self> {
+        if let Some(device) = device {
+            device.bind()?;
+        }
+        let is_set = |name: &str| std::env::var_os(name).is_some();
+        Self::with(&settings::defaults(Ucp::get()?.version, loopback_only, is_set))
+    }
+
+    fn with(settings: &[Setting]) -> Result<Self> {
+        Ok(Self { context: Rc::new(Context::open(settings)?), ports: RefCell::default() })
     }
 
     /// The library's version and path.
     pub fn describe(&self) -> String {
-        String::new()
+        self.context.ucp.describe()
     }
 
     /// Whether chunks may be in device memory.
     pub fn takes_device_memory(&self) -> bool {
-        false
+        self.context.takes_device_memory
     }
 
     /// Becomes readable, after [`arm`](Self::arm), when there is work.
     pub fn descriptor(&self) -> RawFd {
-        -1
+        self.context.wakeups.as_raw_fd()
     }
 
     /// Does a bounded amount of work. Returns whether there was any.
     pub fn progress(&self) -> bool {
-        false
+        let ports = self.ports.borrow();
+        ports.iter().filter_map(Weak::upgrade).fold(false, |any, port| port.progress() | any)
     }
 
     /// The driver is about to sleep. Returns false if it should call `progress` again instead.
     pub fn arm(&self) -> bool {
-        true
+        self.ports.borrow().iter().filter_map(Weak::upgrade).all(|port| port.arm())
     }
 
     pub fn half_link(&self) -> Result<HalfLink> {
-        Ok(HalfLink)
+        let token = getrandom::u64().map_err(|why| error!(Backend, "no random token: {why}"))?;
+        let port = Rc::new(Port::open(self.context.clone())?);
+        let card = Card { token, address: port.address()? };
+        let mut ports = self.ports.borrow_mut();
+        ports.retain(|port| port.strong_count() > 0);
+        ports.push(Rc::downgrade(&port));
+        Ok(HalfLink { port, card })
     }
 }
 
 impl HalfLink {
     /// What the other end passes to [`join`](Self::join).
     pub fn card(&self) -> Vec<u8> {
-        Vec::new()
+        self.card.encode()
     }
 
-    pub fn join(self, _peer_card: &[u8]) -> Result<Box<dyn Carrier>> {
-        Err(error!(Unavailable, "UCX is not built yet"))
+    pub fn join(self, peer_card: &[u8]) -> Result<Box<dyn Carrier>> {
+        Ok(Box::new(self.connect(peer_card)?))
+    }
+
+    fn connect(self, peer_card: &[u8]) -> Result<UcxCarrier> {
+        let peer = Card::decode(peer_card)?;
+        ensure!(peer.token != self.card.token, Protocol, "the peer sent our own UCX card back");
+        // Made of both ends, so a third party that joined one of the cards does not match.
+        let token = self.card.token ^ peer.token;
+        let lanes = self.port.connect(&peer.address, token)?;
+        Ok(UcxCarrier::new(self.port, token, lanes))
     }
 }

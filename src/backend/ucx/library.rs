@@ -1,0 +1,104 @@
+//! Loads libucp, once for the process.
+
+use std::error::Error as _;
+use std::ffi::{CStr, OsStr, c_void};
+use std::ops::Deref;
+use std::sync::LazyLock;
+
+use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
+
+use super::signals;
+use super::sys::{Functions, Status, UCS_OK};
+use crate::error::{ensure, error};
+use crate::{Cause, Error, Result};
+
+/// A release's major and minor numbers.
+pub type Version = (u32, u32);
+
+/// The oldest release that kvferry works with, and the interface that it asks for.
+pub const OLDEST: Version = (1, 13);
+
+const ADVICE: &str = "install UCX 1.13 or later (Debian's libucx0, conda-forge's ucx, or PyPI's \
+    libucx-cu13), and set KVFERRY_UCX_LIBRARY to its libucp.so.0 if the loader does not find it";
+
+/// A loaded libucp. It is never unloaded, because it hooks libc's memory functions.
+pub struct Ucp {
+    functions: Functions,
+    pub version: Version,
+    patch: u32,
+}
+
+impl Deref for Ucp {
+    type Target = Functions;
+
+    fn deref(&self) -> &Functions {
+        &self.functions
+    }
+}
+
+impl Ucp {
+    pub fn get() -> Result<&'static Self> {
+        static LOADED: LazyLock<Result<Ucp>> = LazyLock::new(|| {
+            let named = std::env::var_os("KVFERRY_UCX_LIBRARY");
+            Ucp::load(named.as_deref().unwrap_or("libucp.so.0".as_ref()))
+        });
+        LOADED.as_ref().map_err(Clone::clone)
+    }
+
+    pub fn load(file: &OsStr) -> Result<Self> {
+        let unusable = |why: libloading::Error| {
+            let why = why.source().map_or_else(|| why.to_string(), ToString::to_string);
+            error!(Unavailable, "cannot use {} ({why}): {ADVICE}", file.display())
+        };
+        let flags = RTLD_NOW | RTLD_LOCAL | libc::RTLD_NODELETE;
+        // SAFETY: the user vouches that the file is libucp, whose initialisers may run anywhere.
+        let library = signals::kept(|| unsafe { Library::open(Some(file), flags) });
+        // SAFETY: as above, and `RTLD_NODELETE` keeps it loaded.
+        let functions = unsafe { Functions::find(&library.map_err(unusable)?) };
+        let functions = functions.map_err(unusable)?;
+        let (mut major, mut minor, mut patch) = (0, 0, 0);
+        // SAFETY: it only writes the three integers.
+        unsafe { (functions.ucp_get_version)(&mut major, &mut minor, &mut patch) };
+        check_version(major, minor)?;
+        Ok(Self { functions, version: (major, minor), patch })
+    }
+
+    pub fn describe(&self) -> String {
+        let ((major, minor), patch) = (self.version, self.patch);
+        // SAFETY: zeros are a valid `Dl_info`, and on success its name is a loaded file's.
+        let path = unsafe {
+            let mut info: libc::Dl_info = std::mem::zeroed();
+            let found = libc::dladdr(self.ucp_get_version as *const c_void, &mut info) != 0;
+            if found { CStr::from_ptr(info.dli_fname) } else { c"libucp" }
+        };
+        format!("UCX {major}.{minor}.{patch} ({})", path.to_string_lossy())
+    }
+
+    /// An error that says what UCX could not do, and why.
+    pub fn failure(&self, cause: Cause, action: &str, status: Status) -> Error {
+        // SAFETY: UCX gives a static string for any status.
+        let why = unsafe { CStr::from_ptr((self.ucs_status_string)(status)) };
+        Error::new(cause, format!("UCX could not {action}: {}", why.to_string_lossy()))
+    }
+
+    pub fn check(&self, cause: Cause, action: &str, status: Status) -> Result<()> {
+        if status == UCS_OK { Ok(()) } else { Err(self.failure(cause, action, status)) }
+    }
+}
+
+pub fn check_version(major: u32, minor: u32) -> Result<()> {
+    ensure!((major, minor) >= OLDEST, Unavailable, "UCX {major}.{minor} is too old: {ADVICE}");
+    Ok(())
+}
+
+/// The start of what one of UCX's `print_info` functions writes.
+pub fn printed(print: impl FnOnce(*mut libc::FILE)) -> Result<String> {
+    let mut report = vec![0_u8; 64 << 10];
+    // SAFETY: the stream writes only within the buffer, which outlives it.
+    let stream = unsafe { libc::fmemopen(report.as_mut_ptr().cast(), report.len(), c"w".as_ptr()) };
+    ensure!(!stream.is_null(), Backend, "no memory for a report from UCX");
+    print(stream);
+    // SAFETY: it is open, and not used again.
+    unsafe { libc::fclose(stream) };
+    Ok(String::from_utf8_lossy(&report).trim_end_matches('\0').to_owned())
+}

@@ -1,0 +1,63 @@
+//! Where kvferry's defaults differ from UCX's. A user's environment variable always wins.
+
+use super::library::Version;
+
+/// A key and a value for `ucp_config_modify`.
+pub type Setting = (&'static str, &'static str);
+
+/// Earlier releases know a transport's keys only without their prefix.
+const MODERN: Version = (1, 16);
+
+/// The prefixes of transports' keys, and the transports that take them.
+const TRANSPORT_KEYS: &[(&str, &[&str])] =
+    &[("MM_", &["posix", "sysv", "xpmem"]), ("TCP_", &["tcp"]), ("CUDA_IPC_", &["cuda_ipc"])];
+
+/// The settings to apply, given which environment variables the user has set.
+pub fn defaults(
+    version: Version,
+    loopback_only: bool,
+    is_set: impl Fn(&str) -> bool,
+) -> Vec<Setting> {
+    // The settings of a group stand or fall together.
+    let groups: [&[Setting]; _] = [
+        // Without this, an endpoint that reports a lost peer cannot use shared memory.
+        &[("MM_ERROR_HANDLING", "y")],
+        // The receiver fetches. A write by the sender could land after the receiver has given up.
+        &[("RNDV_SCHEME", "get_zcopy")],
+        &[("TCP_PUT_ENABLE", "n")],
+        // Without NVLink, UCX would otherwise fetch device memory through the host.
+        &[("CUDA_IPC_ENABLE_GET_ZCOPY", "on")],
+        // A system call for each chunk, not each 8 KiB. UCX refuses to send more than it receives.
+        &[("TCP_TX_SEG_SIZE", "260K"), ("TCP_RX_SEG_SIZE", "260K")],
+        // The driver's thread must not wait for an address that does not answer.
+        &[("TCP_CONN_NB", "y")],
+        // UCX 1.13 aborts the process when a peer goes in the middle of a zero-copy TCP send.
+        if version >= MODERN { &[] } else { &[("ZCOPY_THRESH", "inf")] },
+        if loopback_only { &[("NET_DEVICES", "lo")] } else { &[] },
+    ];
+    let is_users = |&(key, _): &Setting| variables(key).iter().any(|name| is_set(name));
+    groups.into_iter().filter(|group| !group.iter().any(is_users)).flatten().copied().collect()
+}
+
+/// The environment variables that set a key. A transport's key also goes by its bare name.
+fn variables(key: &str) -> Vec<String> {
+    let mut names = vec![format!("UCX_{key}")];
+    if let Some((bare, transports)) = split(key) {
+        names.push(format!("UCX_{bare}"));
+        names.extend(transports.iter().map(|name| format!("UCX_{}_{bare}", name.to_uppercase())));
+    }
+    names
+}
+
+fn split(key: &str) -> Option<(&str, &'static [&'static str])> {
+    TRANSPORT_KEYS.iter().find_map(|&(prefix, takers)| Some((key.strip_prefix(prefix)?, takers)))
+}
+
+/// A key as this release spells it, or `None` if it is for a transport that is not present: UCX
+/// would warn of it for every link.
+pub fn spelling(key: &str, version: Version, is_present: impl Fn(&str) -> bool) -> Option<&str> {
+    let Some((bare, transports)) = split(key) else { return Some(key) };
+    // `MM_` names a table that several transports include, and every release knows it.
+    let spelled = if version >= MODERN || key.starts_with("MM_") { key } else { bare };
+    transports.iter().any(|name| is_present(name)).then_some(spelled)
+}

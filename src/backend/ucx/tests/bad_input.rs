@@ -1,0 +1,155 @@
+//! Peers that break the rules, and callers that do.
+
+use std::time::Duration;
+
+use super::rig::*;
+use crate::Cause;
+use crate::backend::ucx::card::Card;
+use crate::backend::ucx::inbox::{CHUNK_MESSAGE, MAX_HELD, header};
+use crate::backend::ucx::request::Request;
+use crate::backend::ucx::sys::*;
+use crate::backend::{Carrier, Pieces};
+
+on_each_transport!(
+    drops_malformed_and_foreign_headers,
+    drops_a_third_partys_chunks,
+    breaks_on_an_eager_chunk,
+    breaks_on_a_repeated_label,
+    breaks_on_too_many_chunks,
+    refuses_jobs_that_do_not_fit,
+    survives_cards_that_lead_nowhere,
+);
+
+/// Sends any message from the first end, and waits for UCX to finish with it.
+fn send_raw(rig: &mut Rig, ends: &mut [End], header: &[u8], flags: u32) {
+    let (ucp, to) = (ends[0].carrier.port.ucp(), ends[0].carrier.port.endpoint());
+    let params =
+        RequestParams { op_attr_mask: UCP_OP_ATTR_FIELD_FLAGS, flags, ..Default::default() };
+    let (head, length, body) = (header.as_ptr().cast(), header.len(), c"body".as_ptr().cast());
+    // SAFETY: the endpoint is live, and this waits until UCX is done with the header.
+    let sent = unsafe { (ucp.ucp_am_send_nbx)(to, CHUNK_MESSAGE, head, length, body, 4, &params) };
+    let request = std::cell::RefCell::new(Request::new(sent));
+    // SAFETY: the first end is not polled, so its worker stays.
+    rig.until(&mut ends[1..], |_| unsafe { request.borrow_mut().status(ucp) }.is_some());
+}
+
+fn drops_malformed_and_foreign_headers(transport: Transport) {
+    let mut rig = Rig::new(transport);
+    let mut ends = rig.link();
+    let token = ends[0].carrier.token;
+    let good = header(token, label(5)).concat();
+    let (long, foreign) = ([&good[..], &[0]].concat(), header(!token, label(5)).concat());
+    for bad in [&[], &good[..8], &good[..23], &long, &good.repeat(2), &foreign] {
+        send_raw(&mut rig, &mut ends, bad, 0);
+        send_raw(&mut rig, &mut ends, bad, UCP_AM_SEND_FLAG_RNDV);
+    }
+    rig.assert_works(&mut ends, 0);
+    assert_eq!((ends[1].arrived().len(), ends[1].broken()), (1, None));
+}
+
+fn drops_a_third_partys_chunks(transport: Transport) {
+    let mut from = pattern(1000);
+    let mut rig = Rig::new(transport);
+    let [sender, receiver, third] = [(); 3].map(|()| rig.worker.half_link().unwrap());
+    let cards = [sender.card(), receiver.card()];
+    let mut ends =
+        [End::join(sender, &cards[1]), End::join(receiver, &cards[0]), End::join(third, &cards[1])];
+    ends[2].send(5, runs(&mut from, 1000));
+    rig.until(&mut ends, |ends| ends[2].ended(5).is_some());
+    rig.assert_works(&mut ends, 0);
+    assert_eq!(ends[1].arrived().len(), 1);
+}
+
+fn breaks_on_an_eager_chunk(transport: Transport) {
+    let mut rig = Rig::new(transport);
+    let mut ends = rig.link();
+    let good = header(ends[0].carrier.token, label(0)).concat();
+    send_raw(&mut rig, &mut ends, &good, 0);
+    rig.until(&mut ends, |ends| ends[1].broken().is_some());
+    assert_eq!((ends[1].arrived().len(), ends[1].broken()), (0, Some(Cause::Protocol)));
+}
+
+fn breaks_on_a_repeated_label(transport: Transport) {
+    let mut from = pattern(10);
+    let mut rig = Rig::new(transport);
+    let mut ends = rig.link();
+    ends[0].send(0, runs(&mut from, 10));
+    ends[0].send(0, runs(&mut from, 10));
+    rig.until(&mut ends, |ends| ends[1].broken().is_some());
+    assert_eq!((ends[1].arrived().len(), ends[1].broken()), (1, Some(Cause::Protocol)));
+}
+
+fn breaks_on_too_many_chunks(transport: Transport) {
+    let (mut from, mut into) = (pattern(10), vec![UNTOUCHED; 10]);
+    let mut rig = Rig::new(transport);
+    let mut ends = rig.link();
+    (0..MAX_HELD as u64).for_each(|job| ends[0].send(job, runs(&mut from, 10)));
+    rig.until(&mut ends, |ends| ends[1].arrived().len() == MAX_HELD);
+    assert_eq!(ends[1].broken(), None);
+    ends[0].send(99, runs(&mut from, 10));
+    rig.until(&mut ends, |ends| ends[1].broken() == Some(Cause::Protocol));
+
+    ends[1].carrier.discard(label(1));
+    ends[1].accept(0, runs(&mut into, 10));
+    rig.until(&mut ends, |ends| ends[1].ended(0) == Some(Err(Cause::Protocol)));
+    assert_eq!(into, [UNTOUCHED; 10]);
+}
+
+fn refuses_jobs_that_do_not_fit(transport: Transport) {
+    let (mut from, mut into) = (pattern(100), vec![UNTOUCHED; 101]);
+    let mut rig = Rig::new(transport);
+    let mut ends = rig.link();
+    ends[0].send(0, runs(&mut from, 100));
+    ends[0].send(1, runs(&mut from, 100));
+    ends[0].send(2, runs(&mut [], 1));
+    ends[0].send(3, Pieces { on_device: true, ..runs(&mut from, 50) });
+    rig.until(&mut ends, |ends| ends[1].arrived().len() == 2);
+    ends[1].accept(0, runs(&mut into[..99], 99));
+    ends[1].accept(1, runs(&mut into, 101));
+    ends[1].accept(2, runs(&mut into, 101));
+    rig.until(&mut ends, |ends| (0..4).all(|job| ends[0].ended(job).is_some()));
+
+    let [misfit, invalid] = [Cause::Protocol, Cause::InvalidInput].map(|cause| Some(Err(cause)));
+    assert_eq!([2, 3].map(|job| ends[0].ended(job)), [invalid; 2]);
+    assert_eq!([0, 1, 2].map(|job| ends[1].ended(job)), [misfit, misfit, invalid]);
+    assert_eq!(into, [UNTOUCHED; 101]);
+    rig.assert_works(&mut ends, 4);
+}
+
+fn survives_cards_that_lead_nowhere(transport: Transport) {
+    let mut from = pattern(10);
+    let mut rig = Rig::new(transport);
+    let half = rig.worker.half_link().unwrap();
+    let own = half.card();
+    assert_eq!(half.join(&own).err().unwrap().cause(), Cause::Protocol);
+
+    // The card's worker is gone by now, which UCX may notice at once or later.
+    let half = rig.worker.half_link().unwrap();
+    match half.connect(&own) {
+        Err(why) => assert_eq!(why.cause(), Cause::Unreachable),
+        Ok(carrier) => {
+            let mut ends = [End { carrier, events: Vec::new() }];
+            ends[0].send(0, runs(&mut from, 10));
+            rig.linger(&mut ends, Duration::from_millis(100));
+            ends[0].carrier.sever();
+            rig.until(&mut ends, |ends| ends[0].ended(0) == Some(Err(Cause::PeerLost)));
+        }
+    }
+    let mut ends = rig.link();
+    rig.assert_works(&mut ends, 0);
+}
+
+#[test]
+fn a_damaged_card_is_refused() {
+    let good = Card { token: 9, address: pattern(40) }.encode();
+    let card = Card::decode(&good).unwrap();
+    assert_eq!((card.token, card.address), (9, pattern(40)));
+
+    let refused = |bytes: &[u8]| Card::decode(bytes).is_err_and(|e| e.cause() == Cause::Protocol);
+    assert!(refused(&Card { token: 9, address: Vec::new() }.encode()));
+    for at in 0..good.len() {
+        let mut flipped = good.clone();
+        flipped[at] ^= 1;
+        assert!(refused(&flipped) && refused(&good[..at]));
+    }
+}

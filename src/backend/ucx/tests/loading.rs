@@ -1,0 +1,161 @@
+//! Finding the library, its settings, and what loading it does to the process.
+
+use std::ffi::c_int;
+use std::net::TcpListener;
+use std::os::fd::{BorrowedFd, RawFd};
+
+use super::rig::*;
+use crate::Cause;
+use crate::backend::Carrier;
+use crate::backend::ucx::lanes::Lanes;
+use crate::backend::ucx::library::{Ucp, check_version};
+use crate::backend::ucx::{Worker, settings, signals};
+
+/// Runs `test` in a process that has not loaded UCX, with these variables set.
+fn in_a_new_process(variables: &[(&str, &str)], test: impl FnOnce()) {
+    const MARK: &str = "KVFERRY_TEST_UCX_ALONE";
+    if std::env::var_os(MARK).is_some() {
+        return test();
+    }
+    let mut command = rerun(&this_test());
+    command.env_remove("UCX_NET_DEVICES").env(MARK, "1").envs(variables.iter().copied());
+    let output = command.output().unwrap();
+    let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    assert!(output.status.success() && said.contains("1 passed"), "{said}");
+    assert!(!said.contains("UCX  WARN"), "{said}");
+}
+
+#[test]
+fn an_unusable_library_says_what_to_install() {
+    let missing = Ucp::load("/nowhere/libucp.so.0".as_ref()).err().unwrap();
+    let wrong = Ucp::load("libc.so.6".as_ref()).err().unwrap();
+    let old = check_version(1, 12).unwrap_err();
+    for (why, named) in [(missing, "/nowhere"), (wrong, "ucs_status_string"), (old, "1.12")] {
+        assert_eq!(why.cause(), Cause::Unavailable);
+        assert!(why.detail().contains(named) && why.detail().contains("libucx0"), "{why}");
+    }
+    assert_eq!([check_version(1, 13), check_version(2, 0)], [Ok(()), Ok(())]);
+}
+
+#[test]
+fn a_users_variable_displaces_only_its_own_defaults() {
+    let all = settings::defaults((1, 22), true, |_| false);
+    let displaced = |variable: &str| {
+        let kept = settings::defaults((1, 22), true, |name| name == variable);
+        all.iter().filter(|each| !kept.contains(each)).map(|each| each.0).collect::<Vec<_>>()
+    };
+    for (key, _) in &all {
+        assert!(displaced(&format!("UCX_{key}")).contains(key), "{key}");
+    }
+    assert_eq!(displaced("UCX_NET_DEVICES"), ["NET_DEVICES"]);
+    assert_eq!(displaced("UCX_POSIX_ERROR_HANDLING"), ["MM_ERROR_HANDLING"]);
+    assert!(displaced("UCX_TCP_RX_SEG_SIZE").contains(&"TCP_TX_SEG_SIZE"));
+    assert!(
+        settings::defaults((1, 22), false, |_| false).iter().all(|each| each.0 != "NET_DEVICES")
+    );
+}
+
+#[test]
+fn only_lanes_that_carry_data_are_named() {
+    let report = "# lane[0]: 3:rc_mlx5/mlx5_0:1.0 md[2] -> md[2]/ib am rma_bw#0\n\
+        # lane[1]: 3:rc_mlx5/mlx5_0:1.1 md[2] -> md[2]/ib rma_bw#1\n\
+        # lane[2]: 1:tcp/eth0.0 md[1] -> md[1]/tcp keepalive wireup\n\
+        # lane[3]: 9:cuda_ipc/cuda.0 md[5] -> md[5]/cuda_ipc rma_bw#2";
+    assert_eq!(Lanes::parse(report).to_string(), "rc_mlx5/mlx5_0:1 + cuda_ipc/cuda");
+    assert_eq!(Lanes::parse("lane[").to_string(), "unknown transports");
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn the_host_keeps_its_signal_handlers_and_environment() {
+    extern "C" fn hang_up(_: c_int) {}
+    in_a_new_process(&[], || {
+        // SAFETY: the handler does nothing.
+        unsafe { libc::signal(libc::SIGHUP, hang_up as *const () as usize) };
+        let state = || {
+            let handlers: Vec<_> = (1..32).map(|each| signals::action(each).sa_sigaction).collect();
+            (handlers, std::env::vars_os().collect::<Vec<_>>())
+        };
+        let before = state();
+        let mut rig = Rig::around(Worker::open(true, None).unwrap());
+        let mut ends = rig.link();
+        rig.assert_works(&mut ends, 0);
+        assert!(state() == before);
+        drop((ends, rig));
+        assert!(state() == before);
+    });
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn loopback_only_listens_nowhere_else() {
+    in_a_new_process(&[], || {
+        let worker = Worker::open(true, None).unwrap();
+        let _half = worker.half_link().unwrap();
+        let bound = |entry: std::io::Result<std::fs::DirEntry>| {
+            let number: RawFd = entry.ok()?.file_name().to_str()?.parse().ok()?;
+            // SAFETY: nothing closes a descriptor while they are being listed.
+            let copy = unsafe { BorrowedFd::borrow_raw(number) }.try_clone_to_owned().ok()?;
+            TcpListener::from(copy).local_addr().ok()
+        };
+        let addresses: Vec<_> =
+            std::fs::read_dir("/proc/self/fd").unwrap().filter_map(bound).collect();
+        assert!(!addresses.is_empty());
+        assert!(addresses.iter().all(|address| address.ip().is_loopback()), "{addresses:?}");
+    });
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn a_users_setting_wins_and_shows() {
+    in_a_new_process(&[("UCX_MM_ERROR_HANDLING", "n")], || {
+        let [end, _] = Rig::around(Worker::open(true, None).unwrap()).link();
+        assert_eq!(end.carrier.describe(), "tcp/lo");
+    });
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn without_cuda_transports_it_takes_no_device_memory() {
+    in_a_new_process(&[("UCX_TLS", "tcp"), ("CUDA_VISIBLE_DEVICES", "")], || {
+        let worker = Worker::open(true, None).unwrap();
+        // Making a link is what warns of a setting that no transport took.
+        worker.half_link().unwrap();
+        assert!(!worker.takes_device_memory());
+        assert!(worker.describe().starts_with("UCX 1.") && worker.describe().contains("/libucp"));
+    });
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn a_setting_that_ucx_refuses_is_an_error() {
+    in_a_new_process(&[("UCX_RNDV_SCHEME", "sideways")], || {
+        assert_eq!(Worker::open(true, None).err().unwrap().cause(), Cause::Unavailable);
+    });
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn severed_links_leave_no_descriptor_or_shared_memory() {
+    // UCX warns of a request that only its worker's destruction ended.
+    in_a_new_process(&[("UCX_LOG_LEVEL", "error")], || {
+        let (mut from, mut into) = (pattern(32 << 20), vec![UNTOUCHED; 32 << 20]);
+        for transport in [Transport::SharedMemory, Transport::Tcp] {
+            let mut rig = Rig::new(transport);
+            let mut held_after_a_cut = || {
+                let mut ends = rig.link();
+                ends[0].send(0, runs(&mut from, 1 << 20));
+                ends[0].send(1, runs(&mut from, 1 << 20));
+                rig.until(&mut ends, |ends| ends[1].arrived().len() == 2);
+                ends[1].accept(0, runs(&mut into, 1 << 20));
+                rig.turn(&mut ends);
+                drop(ends);
+                let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+                let shared = maps.lines().filter(|line| line.contains(" rw-s ")).count();
+                (std::fs::read_dir("/proc/self/fd").unwrap().count(), shared)
+            };
+            let first = held_after_a_cut();
+            (0..3).for_each(|_| assert_eq!(held_after_a_cut(), first, "{transport:?}"));
+        }
+    });
+}

@@ -1,0 +1,148 @@
+//! Both ends of a link on one thread.
+
+use std::time::Duration;
+
+use super::rig::*;
+use crate::Cause;
+use crate::backend::Carrier;
+
+on_each_transport!(
+    names_its_transport,
+    moves_any_runs_into_any_runs,
+    lands_nothing_until_accepted,
+    sleeps_while_idle,
+    ends_every_job_wherever_it_is_severed,
+    drops_in_any_order,
+);
+
+const MOMENT: Duration = Duration::from_millis(100);
+
+fn names_its_transport(transport: Transport) {
+    let expected: &[&str] = match transport {
+        Transport::SharedMemory => &["sysv/memory", "posix/memory"],
+        Transport::Tcp => &["tcp/lo"],
+    };
+    for end in Rig::new(transport).link() {
+        let name = end.carrier.describe();
+        assert!(expected.contains(&name.as_str()), "{name}");
+    }
+}
+
+fn moves_any_runs_into_any_runs(transport: Transport) {
+    let mut rig = Rig::new(transport);
+    let mut ends = rig.link();
+    let mut job = 0;
+    for bytes in [1, 100, 8256, 256 << 10, (3 << 20) + 5] {
+        for (sent, taken) in
+            [(bytes, bytes), (256, bytes), (bytes, 256), (4096, 1000), (70_000, 77)]
+        {
+            let (mut from, mut into) = (pattern(bytes), vec![UNTOUCHED; bytes + 2]);
+            // Backwards, so that neighbouring runs are not neighbours in memory.
+            let mut source = runs(&mut from, sent);
+            source.runs.reverse();
+            source.runs.push((0, 0));
+            rig.ferry(&mut ends, job, source, runs(&mut into[1..=bytes], taken));
+            let expected = from.chunks(sent).rev().collect::<Vec<_>>().concat();
+            assert!(into[1..=bytes] == expected, "{bytes} bytes, runs of {sent} and {taken}");
+            assert_eq!([into[0], into[bytes + 1]], [UNTOUCHED; 2]);
+            job += 1;
+        }
+    }
+}
+
+fn lands_nothing_until_accepted(transport: Transport) {
+    let (mut from, mut into) = (pattern(3000), vec![UNTOUCHED; 1000]);
+    let mut rig = Rig::new(transport);
+    let mut ends = rig.link();
+    for (job, chunk) in (0..).zip(from.chunks_mut(1000)) {
+        ends[0].send(job, runs(chunk, 1000));
+    }
+    rig.until(&mut ends, |ends| ends[1].arrived().len() == 3);
+    rig.linger(&mut ends, MOMENT);
+    assert_eq!(ends[0].events, []);
+
+    ends[1].accept(2, runs(&mut into, 1000));
+    ends[1].carrier.discard(label(0));
+    rig.until(&mut ends, |ends| {
+        ends[0].ended(0).is_some() && ends.iter().all(|end| end.ended(2).is_some())
+    });
+    assert!(into == from[2000..]);
+    assert_eq!(ends[0].ended(1), None);
+}
+
+fn sleeps_while_idle(transport: Transport) {
+    let mut waiting = pattern(1000);
+    let mut rig = Rig::new(transport);
+    let _unjoined = rig.worker.half_link().unwrap();
+    let mut ends = Vec::from(rig.link());
+    ends.extend(rig.link());
+    rig.assert_works(&mut ends, 0);
+    ends[0].send(1, runs(&mut waiting, 1000));
+    ends[2].carrier.sever();
+    rig.linger(&mut ends, 3 * MOMENT);
+    let turns = rig.linger(&mut ends, 5 * MOMENT);
+    assert!(turns < 100, "{turns} turns with nothing to do");
+    rig.assert_works(&mut ends, 2);
+}
+
+/// Cuts one end after each number of turns, from before the connection to after the last byte.
+fn ends_every_job_wherever_it_is_severed(transport: Transport) {
+    const CHUNK: usize = 4 << 20;
+    let mut from = pattern(3 * CHUNK);
+    let mut into = vec![UNTOUCHED; 2 * CHUNK];
+    let mut rig = Rig::new(transport);
+    let mut cancelled = 0;
+    for turns in [0, 1, 2, 3, 4, 5, 6, 8, 11, 15, 20, 30, 50, 200] {
+        for cut in [0, 1] {
+            let mut ends = rig.link();
+            for ((job, chunk), run) in (0..).zip(from.chunks_mut(CHUNK)).zip([CHUNK, 4096, CHUNK]) {
+                ends[0].send(job, runs(chunk, run));
+            }
+            let mut jobs = [3, 0];
+            for _ in 0..turns {
+                rig.turn(&mut ends);
+                if jobs[1] == 0 && ends[1].arrived().len() == 3 {
+                    ends[1].accept(0, runs(&mut into[..CHUNK], CHUNK));
+                    ends[1].accept(1, runs(&mut into[CHUNK..], 4096));
+                    jobs[1] = 2;
+                }
+            }
+            for side in [cut, 1 - cut] {
+                ends[side].carrier.sever();
+                rig.until(&mut ends, |ends| (0..jobs[side]).all(|j| ends[side].ended(j).is_some()));
+                assert_eq!(ends[side].broken(), Some(Cause::PeerLost));
+                if side == 1 {
+                    into.fill(UNTOUCHED);
+                }
+                for _ in 0..50 {
+                    rig.turn(&mut ends);
+                }
+            }
+            assert!(into == vec![UNTOUCHED; 2 * CHUNK], "late bytes after {turns} turns");
+            cancelled += usize::from(matches!(ends[1].ended(1), Some(Err(_))));
+
+            ends[0].send(9, runs(&mut from, CHUNK));
+            rig.until(&mut ends, |ends| ends[0].ended(9) == Some(Err(Cause::PeerLost)));
+        }
+    }
+    assert!(cancelled > 0, "no receive was caught in flight");
+}
+
+fn drops_in_any_order(transport: Transport) {
+    let (mut from, mut into) = (pattern(16 << 20), vec![UNTOUCHED; 16 << 20]);
+    for order in [[0, 1, 2], [0, 2, 1], [1, 0, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0]] {
+        let mut rig = Rig::new(transport);
+        let context = std::rc::Rc::downgrade(&rig.worker.context);
+        let mut ends = rig.link();
+        ends[0].send(0, runs(&mut from, 1 << 20));
+        ends[0].send(1, runs(&mut from, 16 << 20));
+        rig.until(&mut ends, |ends| ends[1].arrived().len() == 2);
+        ends[1].accept(0, runs(&mut into, 1 << 20));
+        rig.turn(&mut ends);
+        let [sender, receiver] = ends;
+        let mut parts: [Option<Box<dyn std::any::Any>>; 3] =
+            [Some(Box::new(rig)), Some(Box::new(sender)), Some(Box::new(receiver))];
+        order.into_iter().for_each(|part| parts[part] = None);
+        assert_eq!(context.strong_count(), 0, "leaked in the order {order:?}");
+    }
+}
