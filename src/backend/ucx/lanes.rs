@@ -27,8 +27,8 @@ impl Lanes {
     /// The shortest runs that go faster as a list than packed into one.
     pub fn direct_from(&self) -> u64 {
         match self.0.first().and_then(|name| name.split_once('/')) {
-            Some(("posix" | "sysv" | "xpmem", _)) => 256,
-            Some(("tcp", _)) => 64 << 10,
+            Some(("posix" | "sysv" | "xpmem", _)) => 4 << 10,
+            Some(("tcp", _)) => 16 << 10,
             // A network card fetches only a single run by itself, and the processor copies a list.
             _ => 256 << 10,
         }

@@ -86,6 +86,7 @@ impl Worker {
         self.ports.borrow().iter().filter_map(Weak::upgrade).all(|port| port.arm())
     }
 
+    /// Makes a worker for a new link, which takes some milliseconds.
     pub fn half_link(&self) -> Result<HalfLink> {
         let token = getrandom::u64().map_err(|why| error!(Backend, "no random token: {why}"))?;
         let port = Rc::new(Port::open(self.context.clone())?);
@@ -103,6 +104,7 @@ impl HalfLink {
         self.card.encode()
     }
 
+    /// Starts connecting, without waiting for the peer.
     pub fn join(self, peer_card: &[u8]) -> Result<Box<dyn Carrier>> {
         Ok(Box::new(self.connect(peer_card)?))
     }

@@ -22,13 +22,15 @@ pub fn defaults(
     let groups: [&[Setting]; _] = [
         // Without this, an endpoint that reports a lost peer cannot use shared memory.
         &[("MM_ERROR_HANDLING", "y")],
+        // Room for all of a link's chunks in flight: a sender that finds the queue full spins.
+        &[("MM_FIFO_SIZE", "256")],
         // The receiver fetches. A write by the sender could land after the receiver has given up.
         &[("RNDV_SCHEME", "get_zcopy")],
         &[("TCP_PUT_ENABLE", "n")],
         // Without NVLink, UCX would otherwise fetch device memory through the host.
         &[("CUDA_IPC_ENABLE_GET_ZCOPY", "on")],
-        // A system call for each chunk, not each 8 KiB. UCX refuses to send more than it receives.
-        &[("TCP_TX_SEG_SIZE", "260K"), ("TCP_RX_SEG_SIZE", "260K")],
+        // Two system calls a chunk, not one for each 8 KiB. The first may not exceed the second.
+        &[("TCP_TX_SEG_SIZE", "130K"), ("TCP_RX_SEG_SIZE", "130K")],
         // The driver's thread must not wait for an address that does not answer.
         &[("TCP_CONN_NB", "y")],
         // UCX 1.13 aborts the process when a peer goes in the middle of a zero-copy TCP send.

@@ -12,6 +12,8 @@ on_each_transport!(
     lands_nothing_until_accepted,
     sleeps_while_idle,
     ends_every_job_wherever_it_is_severed,
+    survives_a_cut_while_connecting,
+    survives_first_words_to_a_peer_that_has_gone,
     drops_in_any_order,
 );
 
@@ -126,6 +128,60 @@ fn ends_every_job_wherever_it_is_severed(transport: Transport) {
         }
     }
     assert!(cancelled > 0, "no receive was caught in flight");
+}
+
+/// UCX's own handshake has few steps, so the two ends take them in random orders.
+fn survives_a_cut_while_connecting(transport: Transport) {
+    let mut from = pattern(1000);
+    let mut rig = Rig::new(transport);
+    for seed in 0..100 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let [first, second] = [(); 2].map(|()| rig.worker.half_link().unwrap());
+        let (card, ports) = (first.card(), [first.port.clone(), second.port.clone()]);
+        let mut stir = || {
+            for _ in 0..random.usize(..6) {
+                ports[random.usize(..2)].progress();
+                std::thread::sleep(Duration::from_micros(50));
+            }
+        };
+        let sender = End::join(first, &second.card());
+        stir();
+        let mut ends = [sender, End::join(second, &card)];
+        stir();
+        ends[0].send(0, runs(&mut from, 1000));
+        if seed % 10 == 0 {
+            rig.assert_works(&mut ends, 1);
+        }
+        for side in [seed % 2, 1 - seed % 2] {
+            stir();
+            ends[side as usize].carrier.sever();
+        }
+        rig.until(&mut ends, |ends| ends[0].ended(0).is_some());
+    }
+}
+
+/// UCX maps a peer's shared memory only when it first writes there.
+fn survives_first_words_to_a_peer_that_has_gone(transport: Transport) {
+    let (mut from, mut into) = (pattern(1 << 20), vec![UNTOUCHED; 1 << 20]);
+    let mut rig = Rig::new(transport);
+    for survivor in [0, 1] {
+        let mut ends = rig.link();
+        if survivor == 0 {
+            rig.linger(&mut ends, MOMENT);
+            ends[1].carrier.sever();
+            ends[0].send(0, runs(&mut from, 4096));
+        } else {
+            ends[0].send(0, runs(&mut from, 4096));
+            rig.until(&mut ends, |ends| ends[1].arrived().len() == 1);
+            ends[0].carrier.sever();
+            rig.until(&mut ends[..1], |ends| ends[0].ended(0).is_some());
+            ends[1].accept(0, runs(&mut into, 4096));
+        }
+        rig.linger(&mut ends, MOMENT);
+        ends[survivor].carrier.sever();
+        rig.until(&mut ends, |ends| ends[survivor].ended(0).is_some());
+        assert_eq!(ends[survivor].ended(0), Some(Err(Cause::PeerLost)));
+    }
 }
 
 fn drops_in_any_order(transport: Transport) {
