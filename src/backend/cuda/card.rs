@@ -1,0 +1,83 @@
+//! What an exporter tells its peers, and the checks on it that need no GPU.
+
+use serde::{Deserialize, Serialize};
+
+use crate::Result;
+use crate::error::{ensure, error};
+use crate::limits::MAX_BUFFERS;
+
+/// A `CUipcMemHandle`, which names one allocation for that allocation's life.
+pub type IpcHandle = [[u8; 32]; 2];
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Region {
+    pub handle: IpcHandle,
+    /// The region's place in the handle's allocation.
+    pub offset: u64,
+    pub bytes: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Card {
+    /// The kernel's boot id, which containers on one host share.
+    pub host: String,
+    /// Drawn at random for the exporting process, since containers reuse process ids.
+    pub process: u64,
+    /// Counts that process's exports.
+    pub export: u64,
+    pub regions: Vec<Region>,
+}
+
+impl Card {
+    pub fn encode(&self) -> Result<Vec<u8>> {
+        postcard::to_stdvec(self).map_err(|cause| error!(Backend, "no CUDA card: {cause}"))
+    }
+
+    /// Reads a peer's card, which must be from `host` and offer regions of at least these sizes.
+    pub fn decode(bytes: &[u8], host: &str, sizes: &[u64]) -> Result<Self> {
+        let (card, rest) = postcard::take_from_bytes::<Self>(bytes)
+            .map_err(|cause| error!(Protocol, "the peer's CUDA card is malformed: {cause}"))?;
+        ensure!(rest.is_empty(), Protocol, "the peer's CUDA card has bytes after its end");
+        ensure!(card.host == host, Unavailable, "CUDA IPC cannot reach a peer on another host");
+        let (offered, needed) = (card.regions.len(), sizes.len());
+        ensure!(
+            offered == needed && offered <= MAX_BUFFERS,
+            Protocol,
+            "the peer's CUDA card has {offered} regions, and its layout has {needed}"
+        );
+        for (index, (region, &size)) in card.regions.iter().zip(sizes).enumerate() {
+            check_size(index, region.bytes, size)?;
+        }
+        Ok(card)
+    }
+}
+
+pub fn check_size(index: usize, has: u64, needs: u64) -> Result<()> {
+    ensure!(has >= needs, Protocol, "the peer's region {index} has {has} bytes, and needs {needs}");
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Cause;
+
+    #[test]
+    fn only_a_whole_card_from_this_host_with_large_enough_regions_is_read() {
+        let region = Region { handle: [[7; 32]; 2], offset: 512, bytes: 4096 };
+        let card = Card { host: "here".into(), process: 1, export: 2, regions: vec![region] };
+        let bytes = card.encode().unwrap();
+        assert_eq!(Card::decode(&bytes, "here", &[4096]), Ok(card));
+
+        let cause =
+            |bytes: &[u8], host, sizes| Card::decode(bytes, host, sizes).unwrap_err().cause();
+        assert_eq!(cause(&bytes, "there", &[4096]), Cause::Unavailable);
+        for sizes in [&[4097][..], &[], &[1, 1]] {
+            assert_eq!(cause(&bytes, "here", sizes), Cause::Protocol);
+        }
+        for length in 0..bytes.len() {
+            assert_eq!(cause(&bytes[..length], "here", &[4096]), Cause::Protocol);
+        }
+        assert_eq!(cause(&[&bytes[..], &[0]].concat(), "here", &[4096]), Cause::Protocol);
+    }
+}

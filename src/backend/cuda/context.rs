@@ -1,0 +1,181 @@
+//! Loads the driver, enters a primary context, and names the driver's errors.
+
+use std::ffi::{CStr, c_int};
+use std::marker::PhantomData;
+use std::{fmt, ptr};
+
+use cudarc::driver::sys::{self, CUresult, CUstreamCaptureMode};
+
+use crate::error::{ensure, error};
+use crate::{Error, Result};
+
+/// CUDA 12.0, which the PTX needs. It has every function that is called here.
+const OLDEST_DRIVER: c_int = 12_000;
+
+/// Calls a driver function, and returns a [`Fault`] that names it unless it succeeds.
+macro_rules! call {
+    ($function:ident($($argument:expr),* $(,)?)) => {
+        $crate::backend::cuda::context::Fault::check(
+            stringify!($function),
+            cudarc::driver::sys::$function($($argument),*),
+        )
+    };
+}
+pub(super) use call;
+
+/// A driver call that failed.
+#[derive(Clone, Copy, Debug)]
+pub struct Fault {
+    function: &'static str,
+    code: u32,
+    name: &'static CStr,
+}
+
+impl Fault {
+    pub fn check(function: &'static str, result: CUresult) -> Result<(), Self> {
+        if result == CUresult::CUDA_SUCCESS {
+            return Ok(());
+        }
+        let mut name = ptr::null();
+        // SAFETY: the driver has just answered. It gives a static string, or none.
+        let name = unsafe {
+            let _ = sys::cuGetErrorName(result, &mut name);
+            if name.is_null() { c"an unnamed error" } else { CStr::from_ptr(name) }
+        };
+        Err(Self { function, code: result as u32, name })
+    }
+
+    pub fn is(self, result: CUresult) -> bool {
+        self.code == result as u32
+    }
+
+    /// Whether the driver has killed the context's work for good, so that none of it still runs.
+    pub fn ended_all_work(self) -> bool {
+        use CUresult::*;
+        let fatal = [
+            CUDA_ERROR_ECC_UNCORRECTABLE,
+            CUDA_ERROR_NVLINK_UNCORRECTABLE,
+            CUDA_ERROR_ILLEGAL_ADDRESS,
+            CUDA_ERROR_LAUNCH_TIMEOUT,
+            CUDA_ERROR_CONTEXT_IS_DESTROYED,
+            CUDA_ERROR_ASSERT,
+            CUDA_ERROR_HARDWARE_STACK_ERROR,
+            CUDA_ERROR_ILLEGAL_INSTRUCTION,
+            CUDA_ERROR_MISALIGNED_ADDRESS,
+            CUDA_ERROR_INVALID_ADDRESS_SPACE,
+            CUDA_ERROR_INVALID_PC,
+            CUDA_ERROR_LAUNCH_FAILED,
+        ];
+        fatal.into_iter().any(|result| self.is(result))
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} gave {} ({})", self.function, self.name.to_string_lossy(), self.code)
+    }
+}
+
+impl From<Fault> for Error {
+    fn from(fault: Fault) -> Self {
+        error!(Backend, "{fault}")
+    }
+}
+
+/// A driver object. The driver lets any thread use one.
+#[derive(Debug)]
+pub struct Handle<T>(pub *mut T);
+
+// SAFETY: the pointer is opaque, and the driver's functions are thread-safe.
+unsafe impl<T> Send for Handle<T> {}
+// SAFETY: as for `Send`.
+unsafe impl<T> Sync for Handle<T> {}
+
+/// A GPU's primary context, retained until the process ends.
+#[derive(Debug)]
+pub struct Context {
+    pub raw: Handle<sys::CUctx_st>,
+    pub ordinal: u32,
+    pub multiprocessors: u32,
+    pub description: String,
+}
+
+impl Context {
+    pub fn retain(ordinal: u32) -> Result<Self> {
+        // SAFETY: this runs the driver library's initialisers, which is what loading it means.
+        let present = unsafe { sys::is_culib_present() };
+        ensure!(present, Unavailable, "CUDA needs an NVIDIA driver, and libcuda was not found");
+        let unusable = |fault| error!(Unavailable, "CUDA cannot use GPU {ordinal}: {fault}");
+        let (mut version, mut count) = (0, 0);
+        // SAFETY: every driver has this function.
+        unsafe { call!(cuDriverGetVersion(&mut version)) }.map_err(unusable)?;
+        let cuda = format!("CUDA {}.{}", version / 1000, version % 1000 / 10);
+        ensure!(version >= OLDEST_DRIVER, Unavailable, "the driver has {cuda}; 12.0 is needed");
+        // SAFETY: the output is a local.
+        unsafe { call!(cuInit(0)).and_then(|()| call!(cuDeviceGetCount(&mut count))) }
+            .map_err(unusable)?;
+        ensure!(ordinal < count as u32, Unavailable, "no CUDA GPU {ordinal}: {count} are visible");
+        Self::of_visible(ordinal, &cuda).map_err(unusable)
+    }
+
+    fn of_visible(ordinal: u32, cuda: &str) -> Result<Self, Fault> {
+        let attribute = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
+        let (mut device, mut count, mut name, mut raw) = (0, 0, [0u8; 256], ptr::null_mut());
+        // SAFETY: the outputs are locals, and the name's length is stated.
+        unsafe {
+            call!(cuDeviceGet(&mut device, ordinal as c_int))?;
+            call!(cuDeviceGetAttribute(&mut count, attribute, device))?;
+            call!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as c_int, device))?;
+            call!(cuDevicePrimaryCtxRetain(&mut raw, device))?;
+        }
+        let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy();
+        let description = format!("{name}, driver for {cuda}");
+        Ok(Self { raw: Handle(raw), ordinal, multiprocessors: count as u32, description })
+    }
+
+    /// Makes the context current until the guard is dropped. It also relaxes the thread's capture
+    /// mode, or else a query here would spoil a graph that the engine is capturing elsewhere.
+    pub fn enter(&self) -> Result<Entered, Fault> {
+        // SAFETY: the context is never released.
+        unsafe { call!(cuCtxPushCurrent_v2(self.raw.0)) }?;
+        let mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        let mut entered = Entered { mode, thread: PhantomData };
+        // SAFETY: the mode is a local.
+        unsafe { call!(cuThreadExchangeStreamCaptureMode(&mut entered.mode)) }?;
+        Ok(entered)
+    }
+
+    /// As [`enter`](Self::enter), for the rest of the thread's life.
+    pub fn bind(&self) -> Result<(), Fault> {
+        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the context is never released, and the mode is a local.
+        unsafe {
+            call!(cuCtxSetCurrent(self.raw.0))?;
+            call!(cuThreadExchangeStreamCaptureMode(&mut mode))
+        }
+    }
+
+    /// Runs a destructor's call in the context. Its failure can only be logged.
+    pub fn release(&self, destroy: impl FnOnce() -> Result<(), Fault>) {
+        if let Err(fault) = self.enter().and_then(|_entered| destroy()) {
+            tracing::debug!(%fault, "a CUDA object was not released");
+        }
+    }
+}
+
+/// Gives the thread back its own context and capture mode when dropped.
+#[must_use]
+pub struct Entered {
+    mode: CUstreamCaptureMode,
+    thread: PhantomData<*const ()>,
+}
+
+impl Drop for Entered {
+    fn drop(&mut self) {
+        // SAFETY: this undoes `enter`, on the same thread.
+        unsafe {
+            let _ = sys::cuThreadExchangeStreamCaptureMode(&mut self.mode);
+            let _ = sys::cuCtxPopCurrent_v2(&mut ptr::null_mut());
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! Ranges, and their export to this process and to another.
+
+use cudarc::driver::sys;
+
+use super::tiles::contiguous;
+use super::*;
+use crate::backend::cuda::card::Card;
+
+const MIB: u64 = 1 << 20;
+
+/// Two regions of one allocation, and one of another: allocation, offset and bytes.
+const REGIONS: [(usize, u64, u64); 3] = [(0, 512, 4096), (0, 3 * MIB + 1, MIB - 1), (1, 0, 100)];
+const SIZES: [u64; 3] = [REGIONS[0].2, REGIONS[1].2, REGIONS[2].2];
+
+fn contents(allocation: usize) -> Vec<u8> {
+    noise(allocation as u64, 4 * MIB as usize)
+}
+
+fn exported() -> (super::super::Export, std::sync::Weak<[Allocation; 2]>) {
+    let owner = Arc::new([0, 1].map(|allocation| on_device(&contents(allocation))));
+    let regions = REGIONS.map(|(index, offset, bytes)| (owner[index].address() + offset, bytes));
+    let weak = Arc::downgrade(&owner);
+    (gpu().export(&regions, owner).unwrap(), weak)
+}
+
+fn check_regions(bases: &[u64]) {
+    let (into, mut driver) = (gpu().allocate(MIB).unwrap(), Driver::new(1.0));
+    assert_eq!(bases.len(), REGIONS.len());
+    for (&base, (allocation, offset, bytes)) in bases.iter().zip(REGIONS) {
+        driver.run(Task::Copy, &contiguous(base, into.address(), 1, bytes as u32));
+        let wanted = &contents(allocation)[offset as usize..][..bytes as usize];
+        assert!(read(into.address(), wanted.len()) == wanted);
+    }
+}
+
+fn refusal(card: &[u8], sizes: &[u64]) -> Cause {
+    gpu().import(card, sizes).err().expect("the card was accepted").cause()
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn another_process_reads_exported_regions() {
+    let Some(card) = child_input() else { return in_child(exported().0.card()) };
+    let [first, second] = [(); 2].map(|()| gpu().import(&card, &SIZES).unwrap());
+    drop(first);
+    check_regions(second.bases());
+    drop(second);
+    check_regions(gpu().import(&card, &SIZES).unwrap().bases());
+
+    let altered = |alter: fn(&mut Card)| {
+        let mut card: Card = postcard::from_bytes(&card).unwrap();
+        alter(&mut card);
+        refusal(&card.encode().unwrap(), &SIZES)
+    };
+    assert_eq!(altered(|card| card.regions[1].offset += 1), Cause::Protocol);
+    assert_eq!(altered(|card| card.regions[1].offset = u64::MAX), Cause::Protocol);
+    assert_eq!(altered(|card| card.regions[2].handle = Default::default()), Cause::Unavailable);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_mapping_in_the_same_process_keeps_the_owner() {
+    let (export, owner) = exported();
+    let (card, mapping) = (export.card().to_vec(), gpu().import(export.card(), &SIZES).unwrap());
+    assert_eq!(refusal(&card, &[4097, 1, 1]), Cause::Protocol);
+    drop(export);
+    assert_eq!(refusal(&card, &SIZES), Cause::Unavailable);
+    assert_eq!(owner.strong_count(), 1);
+    check_regions(mapping.bases());
+    drop(mapping);
+    assert_eq!(owner.strong_count(), 0);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn only_device_memory_is_in_range() {
+    let device = gpu();
+    let (memory, pinned) = (device.allocate(MIB).unwrap(), device.allocate_pinned(MIB).unwrap());
+    device.check_range(memory.address() + 1, MIB - 1).unwrap();
+    // SAFETY: the range is inside the allocation.
+    unsafe { device.fill(memory.address() + 1, 3, 0xA5) }.unwrap();
+    assert_eq!(read(memory.address() + 1, 3), [0xA5; 3]);
+    let (host, own) = (&raw const device as u64, memory.address());
+    for (address, bytes) in [(0, 1), (host, 1), (pinned.address(), 1), (own, 1 << 42), (own, !0)] {
+        assert_eq!(device.check_range(address, bytes).unwrap_err().cause(), Cause::InvalidInput);
+    }
+    assert_eq!(device.allocate(u64::MAX).unwrap_err().cause(), Cause::Backend);
+}
+
+/// Reserves three pages and maps two, as PyTorch's expandable segments do. They are never freed.
+fn two_mapped_pages(page: usize) -> u64 {
+    let _entered = gpu().context.enter().unwrap();
+    // SAFETY: zeros are valid in both structs, and each call uses what the earlier ones made.
+    unsafe {
+        let mut kind = std::mem::zeroed::<sys::CUmemAllocationProp>();
+        kind.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
+        kind.location.type_ = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;
+        let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+        let (access, mut base) = (sys::CUmemAccessDesc { location: kind.location, flags }, 0);
+        call!(cuMemAddressReserve(&mut base, 3 * page, 0, 0, 0)).unwrap();
+        for address in [base, base + page as u64] {
+            let mut memory = 0;
+            call!(cuMemCreate(&mut memory, page, &kind, 0)).unwrap();
+            call!(cuMemMap(address, page, 0, memory, 0)).unwrap();
+            call!(cuMemSetAccess(address, page, &access, 1)).unwrap();
+        }
+        base
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn virtual_memory_is_in_range_but_cannot_be_exported() {
+    let base = two_mapped_pages(2 * MIB as usize);
+    gpu().check_range(base + 1, 4 * MIB - 1).unwrap();
+    assert_eq!(gpu().check_range(base + 1, 4 * MIB).unwrap_err().cause(), Cause::InvalidInput);
+    let error = gpu().export(&[(base, 4 * MIB)], Arc::new(())).unwrap_err();
+    assert!(
+        error.cause() == Cause::Unavailable && error.detail().contains("expandable"),
+        "{error}"
+    );
+}
