@@ -49,6 +49,11 @@ impl Parked {
         self.asks.len() + self.declines.len()
     }
 
+    #[cfg(any(test, feature = "internals"))]
+    pub fn rows(&self) -> usize {
+        self.len() + self.load.len()
+    }
+
     pub fn attempt(&self, id: RequestId, link: Link) -> Option<Attempt> {
         self.asks.get(&(id, link)).map(|ask| ask.attempt)
     }

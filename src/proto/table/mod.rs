@@ -156,6 +156,13 @@ impl<R> Core<R> {
         self.parked.len()
     }
 
+    /// The entries of every map but the history, for checks that nothing leaks.
+    #[cfg(any(test, feature = "internals"))]
+    pub fn rows(&self) -> usize {
+        let requests = self.sessions.len() + self.by_id.len() + self.closing.len();
+        requests + self.quarantine.len() + self.parked.rows()
+    }
+
     pub fn interest(&self, id: RequestId) -> Interest {
         self.parked.interest(id)
     }

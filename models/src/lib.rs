@@ -1,0 +1,34 @@
+//! Model checks and a simulation of kvferry's protocol core.
+//!
+//! There is no second description of the protocol here. Each rank of a [`World`] holds the core
+//! that ships, and the world supplies what surrounds it: callers, links, copies, timers and faults.
+//!
+//! ```
+//! use kvferry_models::{Case, World, catalog, draw};
+//!
+//! let world = World::new(catalog::named("mapped").unwrap());
+//! let run = world.shortest_run(|state| state.shows(Case::Completed)).unwrap();
+//! assert!(draw(world.scenario(), &world.trace(&run)).contains("Sealed"));
+//! ```
+
+mod action;
+pub mod catalog;
+mod check;
+mod diagram;
+mod property;
+mod rank;
+mod scenario;
+mod table;
+mod trace;
+mod walk;
+mod world;
+
+pub use action::{Act, Action, Ending};
+pub use check::{Report, Violation, check};
+pub use diagram::draw;
+pub use property::{Case, Property};
+pub use rank::Lease;
+pub use scenario::{Fault, Links, Receive, Scenario};
+pub use trace::{Call, Request, Step};
+pub use walk::{Walk, walk};
+pub use world::{State, World};

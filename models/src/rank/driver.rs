@@ -1,0 +1,200 @@
+//! Calls the core and carries out its outputs, checking each against ghost memory.
+
+use kvferry::internals::proto::{
+    Attempt, Effect, Finished, Input, Link, Output, Part, Stage, Submission, Tables,
+};
+use kvferry::{Cause, Error, Side};
+
+use super::events::aux;
+use super::{Block, Cells, Engine, Frame, Lease, Open, Outcome, Rank, Values};
+use crate::{Call, Property, Request, Scenario};
+
+/// What a rank puts on a link.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Emitted {
+    Frame { link: u8, frame: u32 },
+    Chunk { link: u8, label: Attempt, cells: Cells },
+}
+
+/// One rank handling one event.
+pub(crate) struct Turn<'a> {
+    pub scenario: &'a Scenario,
+    pub values: &'a mut Values,
+    pub rank: Rank,
+    pub emitted: Vec<Emitted>,
+    pub broken: Option<Property>,
+    /// Kept only for traces.
+    pub calls: Option<&'a mut Vec<Call>>,
+}
+
+fn only_block(tables: &Tables) -> Lease {
+    tables[0][0].expect("model tables have one block") as Lease
+}
+
+impl Turn<'_> {
+    pub(super) fn side(&self) -> Side {
+        self.scenario.side(self.rank.index)
+    }
+
+    pub(super) fn require(&mut self, holds: bool, property: Property) {
+        if !holds {
+            self.broken.get_or_insert(property);
+        }
+    }
+
+    pub(super) fn step(&mut self, input: Input) {
+        let (before, mut outputs) = (self.rank.core.clone(), Vec::new());
+        let effect = self.rank.core.step(input.clone(), &mut outputs);
+        let inert = self.rank.core == before && outputs.is_empty();
+        self.require(effect != Effect::Stale || inert, Property::StaleIsInert);
+        self.carry_out(Request::Step(input), effect, outputs);
+    }
+
+    /// Submits a request, or else rejects its id.
+    pub(super) fn admit(&mut self, request: u8, submitted: Option<(Submission, Lease)>, id: u64) {
+        let (core, mut outputs) = (&mut self.rank.core, Vec::new());
+        let attempt = Attempt(self.rank.attempts + 1);
+        let block = submitted.as_ref().map(|(_, block)| *block);
+        let (call, effect) = match submitted {
+            Some((submission, block)) => {
+                let admitted = core.submit(submission.clone(), block, &mut outputs);
+                self.require(admitted.iter().all(|&it| it == attempt), Property::OneFinalState);
+                let effect = admitted.map_or(Effect::Stale, |_| Effect::Applied);
+                (Request::Submit(submission, block), effect)
+            }
+            None => (Request::Step(Input::Reject(id)), core.step(Input::Reject(id), &mut outputs)),
+        };
+        if effect == Effect::Applied {
+            self.rank.attempts = attempt.0;
+            let open = Open { request, block, gates: 0, locating: false, abandoned: false };
+            self.rank.open.insert(attempt, open);
+            if let Some(block) = block {
+                self.rank.blocks[usize::from(block)].holder = Some(attempt);
+            }
+        } else {
+            self.record(request, Outcome::Late);
+        }
+        self.carry_out(call, effect, outputs);
+    }
+
+    fn record(&mut self, request: u8, outcome: Outcome) {
+        let stopped = outcome != Outcome::Completed && self.rank.is_down();
+        self.rank.outcomes[usize::from(request)] =
+            Some(if stopped { Outcome::Stopped } else { outcome });
+    }
+
+    fn carry_out(&mut self, request: Request, effect: Effect, outputs: Vec<Output<Lease>>) {
+        if let Some(calls) = &mut self.calls {
+            calls.push(Call { rank: self.rank.index, request, effect, outputs: outputs.clone() });
+        }
+        for output in outputs {
+            self.output(output);
+        }
+        // A late answer to `Locate` is among the stale inputs that the audit tries.
+        for (&attempt, open) in &mut self.rank.open {
+            open.locating &= self.rank.core.stage(attempt) == Some(Stage::Locating);
+        }
+    }
+
+    pub(super) fn send(&mut self, link: Link, frame: Frame) {
+        let frame = self.values.frames.number(frame);
+        self.emitted.push(Emitted::Frame { link: link.id as u8, frame });
+    }
+
+    fn output(&mut self, output: Output<Lease>) {
+        let rank = &mut self.rank;
+        match output {
+            Output::Locate { attempt, .. } => match rank.open.get_mut(&attempt) {
+                Some(open) => open.locating = true,
+                None => self.require(false, Property::Orderly),
+            },
+            Output::Decline { decline, .. } => rank.declines.push_back(decline),
+            Output::ToCtx(link, message) => self.send(link, Frame::ToCtx(message)),
+            Output::ToGen(link, message) => self.send(link, Frame::ToGen(message)),
+            Output::Open(flow, job) => {
+                let engine = Engine {
+                    label: job.label,
+                    block: only_block(&job.tables),
+                    source: None,
+                    mark: 0,
+                    running: Default::default(),
+                    chunks: Default::default(),
+                    ended: 0,
+                    halted: false,
+                    stalled: false,
+                };
+                let fresh = rank.engines.insert(flow, engine).is_none();
+                self.require(fresh, Property::Orderly);
+            }
+            Output::Start { flow, part, peer_tables } => {
+                let Some(engine) = rank.engines.get_mut(&flow).filter(|it| !it.halted) else {
+                    return self.require(false, Property::Orderly);
+                };
+                let upto =
+                    if part == Part::ALL { self.scenario.parts } else { part.layers.end as u8 };
+                engine.running.push_back(upto);
+                engine.source = engine.source.or(peer_tables.as_deref().map(only_block));
+                let (block, has_source) = (usize::from(engine.block), engine.source.is_some());
+                let held = rank.blocks[block].holder == Some(flow.attempt);
+                let gates = rank.open.get(&flow.attempt).map_or(0, |open| open.gates);
+                let side = self.side();
+                let needed = if side == Side::Ctx { upto } else { 1 };
+                self.require(held && gates >= needed, Property::QuietBlocks);
+                let maps = side == Side::Gen && !flow.link.streamed;
+                self.require(has_source == maps, Property::Orderly);
+            }
+            Output::Halt(flow) => match rank.engines.get_mut(&flow) {
+                Some(engine) if !engine.running.is_empty() => engine.halted = true,
+                _ => drop(rank.engines.remove(&flow)),
+            },
+            Output::Arm(timer) => {
+                if let Err(place) = rank.timers.binary_search(&timer) {
+                    rank.timers.insert(place, timer);
+                }
+            }
+            Output::Disarm(timer) => rank.timers.retain(|&armed| armed != timer),
+            Output::Finished(finished) => self.finish(finished),
+            Output::Release(block) => {
+                let holder = rank.blocks[usize::from(block)].holder;
+                let waiter = holder.and_then(|attempt| rank.open.get_mut(&attempt));
+                waiter.into_iter().for_each(|open| open.block = None);
+                self.release(block);
+            }
+            Output::Sever(..) => self.require(false, Property::Orderly),
+        }
+    }
+
+    fn finish(&mut self, finished: Finished<Lease>) {
+        let Finished { attempt, side, id, result, lease } = finished;
+        let Some(open) = self.rank.open.remove(&attempt) else {
+            return self.require(false, Property::OneFinalState);
+        };
+        self.require(self.scenario.id(side, open.request) == Some(id), Property::OneFinalState);
+        self.require(lease.is_none() || lease == open.block, Property::OnePlace);
+        if let (Side::Gen, Ok(got)) = (side, &result) {
+            let Scenario { ctx, parts, receives, .. } = *self.scenario;
+            let send = receives[usize::from(open.request)].send;
+            let whole = |block: Lease| {
+                let sources = &self.rank.blocks[usize::from(block)].cells[..ctx.into()];
+                sources.iter().flat_map(|it| &it[..parts.into()]).all(|&it| it == Some(send))
+            };
+            let right = lease.map_or(open.abandoned, whole)
+                && *got == (0..ctx).find_map(|rank| aux(send, rank, ctx));
+            self.require(right, Property::RightBytes);
+        }
+        let outcome = match result.as_ref().map_err(Error::cause) {
+            Ok(_) => Outcome::Completed,
+            Err(Cause::RankLate) => Outcome::Late,
+            Err(_) => Outcome::Failed,
+        };
+        self.record(open.request, outcome);
+        lease.into_iter().for_each(|block| self.release(block));
+    }
+
+    /// The caller scribbles on a block the moment that it has it back.
+    fn release(&mut self, block: Lease) {
+        let was = std::mem::replace(&mut self.rank.blocks[usize::from(block)], Block::default());
+        self.require(was.holder.is_some(), Property::OnePlace);
+        self.require(!self.rank.is_touched(block), Property::QuietBlocks);
+    }
+}

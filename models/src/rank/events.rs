@@ -1,0 +1,255 @@
+//! Turns what happens at a rank into calls of its core.
+
+use std::sync::Arc;
+
+use kvferry::internals::proto::{Attempt, Call, Flow, Input, Part, Submission, Timer, Want};
+use kvferry::{Aux, Cause, Error, Side, Ticket};
+
+use super::{Cells, Emitted, Frame, Gathered, MOST, Open, Outcome, Rank, Round, Turn};
+use crate::{Ending, Property};
+
+const ADDRESS: &str = "ctx:1";
+
+/// An act, with whatever it takes from outside the rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Event {
+    Start,
+    Submit { ticket: Option<u32> },
+    Refuse { ticket: Option<u32> },
+    Gate(Attempt),
+    Located(Attempt, Option<[u8; MOST]>),
+    Dial(Option<[u8; MOST]>),
+    Cancel(Attempt),
+    Abandon(Attempt),
+    Frame { link: u8, frame: u32 },
+    Chunk { link: u8, label: Attempt, cells: Cells },
+    LinkDown(u8),
+    End { flow: Flow, ending: Ending, mapped: Option<Cells> },
+    Stall(Flow),
+    Expire(Timer),
+    Cast,
+    Gather(Gathered),
+    Tally(Gathered),
+    Stop,
+    Crash,
+    Restart { instance: u64, next: u8 },
+}
+
+/// The core tells only `Unreachable` from other causes, so one error serves for the rest and
+/// keeps states that differ in nothing else together.
+fn injected() -> Error {
+    Error::new(Cause::Cancelled, "injected")
+}
+
+/// The last two ctx ranks have aux data, so gen has to skip a rank or choose between two.
+pub(super) fn aux(send: u8, rank: u8, size: u8) -> Option<Arc<Aux>> {
+    let mut aux = Aux::default();
+    aux.opaque = vec![send, rank];
+    (rank + 2 >= size).then(|| Arc::new(aux))
+}
+
+impl Turn<'_> {
+    pub fn handle(&mut self, event: Event) {
+        let sources = usize::from(self.scenario.ctx);
+        match event {
+            Event::Start => {}
+            Event::Submit { ticket } => self.submit(ticket),
+            Event::Refuse { ticket } => self.refuse(ticket),
+            Event::Gate(attempt) => self.gate(attempt),
+            Event::Located(attempt, links) => {
+                self.open(attempt).locating = false;
+                self.step(match links {
+                    Some(links) => {
+                        let links = links[..sources].iter().map(|&link| self.scenario.link(link));
+                        Input::Located { attempt, links: links.collect() }
+                    }
+                    None => Input::Fail { attempt, error: Error::new(Cause::Unreachable, "down") },
+                });
+            }
+            Event::Dial(links) => {
+                let decline = self.rank.declines.pop_front().expect("a decline waits");
+                let frame = Frame::ToCtx(kvferry::internals::proto::ToCtx::Decline(decline));
+                for &link in links.iter().flat_map(|links| &links[..sources]) {
+                    self.send(self.scenario.link(link), frame.clone());
+                }
+            }
+            Event::Cancel(attempt) => self.step(Input::Fail { attempt, error: injected() }),
+            Event::Abandon(attempt) => {
+                self.open(attempt).abandoned = true;
+                self.step(Input::Abandon(attempt));
+            }
+            Event::Frame { link, frame } => {
+                let link = self.scenario.link(link);
+                self.step(match self.values.frames[frame].clone() {
+                    Frame::ToCtx(message) => Input::FromGen(link, message),
+                    Frame::ToGen(message) => Input::FromCtx(link, message),
+                });
+            }
+            Event::Chunk { link, label, cells } => {
+                let flow = Flow { attempt: label, link: self.scenario.link(link) };
+                if let Some(engine) = self.rank.engines.get_mut(&flow) {
+                    engine.chunks.push_back(cells);
+                }
+            }
+            Event::LinkDown(link) => {
+                self.step(Input::LinkDown(self.scenario.link(link), injected()));
+            }
+            Event::End { flow, ending, mapped } => self.end(flow, ending, mapped),
+            Event::Stall(flow) => {
+                self.rank.engines.get_mut(&flow).expect("it is running").stalled = true;
+            }
+            Event::Expire(timer) => {
+                self.rank.timers.retain(|&armed| armed != timer);
+                self.step(Input::Expired(timer));
+            }
+            Event::Cast => self.cast(),
+            Event::Gather(ballots) => self.rank.round = Some(Round::Gathered(ballots)),
+            Event::Tally(ballots) => self.tally(ballots),
+            Event::Stop => {
+                self.rank.round = None;
+                self.step(Input::Stop(injected()));
+            }
+            Event::Crash => {
+                self.reboot(self.rank.instance, self.rank.next_request());
+                self.rank.dead = true;
+            }
+            Event::Restart { instance, next } => self.reboot(instance, next),
+        }
+        if self.rank.round.is_none() {
+            self.cast();
+        }
+        if self.scenario.gen_first {
+            self.issue();
+        }
+    }
+
+    fn open(&mut self, attempt: Attempt) -> &mut Open {
+        self.rank.open.get_mut(&attempt).expect("acts name open requests")
+    }
+
+    /// Issues the next send's ticket, once it cannot name an earlier send.
+    fn issue(&mut self) {
+        let rank = &mut self.rank;
+        if let Some(id) = rank.next_id(self.scenario).filter(|_| rank.index == 0 && !rank.dead) {
+            let ticket = self.values.tickets.number(rank.core.ticket(ADDRESS.into(), id));
+            rank.tickets[rank.outcomes.len()].get_or_insert(ticket);
+        }
+    }
+
+    fn ticket(&self, issued: Option<u32>, id: u64) -> Ticket {
+        issued.map_or(Ticket::new(ADDRESS, id), |ticket| self.values.tickets[ticket].clone())
+    }
+
+    /// Takes the next request of the script.
+    fn begin(&mut self) -> (u8, u64) {
+        self.issue();
+        let next = (self.rank.next_request(), self.rank.next_id(self.scenario));
+        self.rank.outcomes.push(None);
+        (next.0, next.1.expect("the script goes on"))
+    }
+
+    fn submit(&mut self, ticket: Option<u32>) {
+        let (request, id) = self.begin();
+        let block = self.rank.free_block().expect("a block is free");
+        let tables = Arc::new(vec![vec![Some(block.into())]]);
+        let submission = match self.side() {
+            Side::Ctx => Submission::Send { id, tokens: 1, tables },
+            Side::Gen => {
+                let want = Arc::new(Want { tokens: 1, ranges: vec![Vec::from([0..1; 1])] });
+                Submission::Receive { ticket: self.ticket(ticket, id), want, tables }
+            }
+        };
+        self.admit(request, Some((submission, block)), id);
+    }
+
+    fn refuse(&mut self, ticket: Option<u32>) {
+        let (request, id) = self.begin();
+        match self.side() {
+            Side::Ctx => self.admit(request, None, id),
+            Side::Gen => {
+                self.rank.outcomes[usize::from(request)] = Some(Outcome::Failed);
+                self.step(Input::Decline(self.ticket(ticket, id)));
+            }
+        }
+    }
+
+    fn gate(&mut self, attempt: Attempt) {
+        self.open(attempt).gates += 1;
+        let Open { request, block, gates, .. } = *self.open(attempt);
+        if self.side() == Side::Gen {
+            return self.step(Input::Writable(attempt));
+        }
+        let block = usize::from(block.expect("a live send has its block"));
+        self.rank.blocks[block].cells[0][usize::from(gates) - 1] = Some(request);
+        self.step(if gates == self.scenario.parts {
+            let aux = aux(request, self.rank.index, self.scenario.ctx);
+            Input::Ready { attempt, part: Part::ALL, aux }
+        } else {
+            Input::Ready { attempt, part: Part { layers: 0..gates.into(), tokens: 1 }, aux: None }
+        });
+    }
+
+    /// An operation moves its bytes at the last moment before it ends.
+    fn end(&mut self, flow: Flow, ending: Ending, mapped: Option<Cells>) {
+        let (side, link) = (self.side(), flow.link.id as u8);
+        let engine = self.rank.engines.get_mut(&flow).expect("it is running");
+        let upto = engine.running.pop_front().expect("it is running");
+        let parts = usize::from(std::mem::replace(&mut engine.mark, upto))..usize::from(upto);
+        let block = &mut self.rank.blocks[usize::from(engine.block)];
+        let offered = match side {
+            Side::Ctx => Some(block.cells[0]),
+            Side::Gen => mapped.or(engine.chunks.pop_front()),
+        };
+        let cells = offered.filter(|_| ending == Ending::Done).unwrap_or_default();
+        if side == Side::Gen && ending != Ending::Aborted {
+            let source = usize::from(self.scenario.ends(link)[0]);
+            block.cells[source][parts.clone()].copy_from_slice(&cells[parts.clone()]);
+        }
+        if side == Side::Ctx && flow.link.streamed && ending == Ending::Done {
+            self.emitted.push(Emitted::Chunk { link, label: engine.label, cells });
+        }
+        let digest = cells[parts].iter().flatten().map(|&send| u64::from(send) + 1).sum();
+        let result = match ending {
+            Ending::Done | Ending::Corrupted if self.scenario.checksums => Ok(digest),
+            Ending::Done | Ending::Corrupted => Ok(0),
+            Ending::Aborted | Ending::Failed => Err(injected()),
+        };
+        let index = engine.ended;
+        engine.ended += 1;
+        if engine.running.is_empty() && (engine.halted || upto == self.scenario.parts) {
+            self.rank.engines.remove(&flow);
+        }
+        self.step(Input::Ended { flow, index, result });
+    }
+
+    fn cast(&mut self) {
+        let rank = &mut self.rank;
+        let votes = self.scenario.split_rounds && self.scenario.team(rank.index).len() > 1;
+        rank.round = (votes && !rank.is_down())
+            .then(|| Round::Cast(self.values.ballots.number(rank.core.ballot())));
+    }
+
+    fn tally(&mut self, gathered: Gathered) {
+        let team = self.scenario.team(self.rank.index);
+        let ballots = gathered[..team.len()].iter().map(|&it| self.values.ballots[it].clone());
+        let ballots: Vec<_> = ballots.collect();
+        let ruled = Call::ruled(&ballots, self.side()) as usize;
+        let unanimous = ballots.iter().all(|ballot| ballot.len() == ballots[0].len());
+        let before = self.rank.open.len();
+        self.rank.round = None;
+        self.step(Input::Tally(ballots));
+        // A poll counts on `ruled`. Only a rank that was late for a request ends fewer.
+        let ended = before - self.rank.open.len();
+        let counted =
+            ended == ruled || (ended < ruled && !(unanimous && self.scenario.blocks == 1));
+        self.require(counted, Property::Agreement);
+    }
+
+    fn reboot(&mut self, instance: u64, next: u8) {
+        let fresh = Rank::new(self.scenario, self.rank.index, instance);
+        let Rank { mut outcomes, tickets, .. } = std::mem::replace(&mut self.rank, fresh);
+        outcomes.resize(next.into(), None);
+        self.rank.outcomes = outcomes.iter().map(|it| it.or(Some(Outcome::Stopped))).collect();
+        self.rank.tickets = tickets;
+    }
+}

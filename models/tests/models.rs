@@ -1,0 +1,65 @@
+//! The small models, and the checks of the checker.
+
+use kvferry::internals::proto::Output;
+use kvferry_models::{Case, Fault, Property, Scenario, World, catalog, check, draw};
+
+fn named(name: &str) -> Scenario {
+    catalog::named(name).unwrap()
+}
+
+#[test]
+fn small_models_hold_in_every_state() {
+    for &scenario in catalog::SMALL {
+        let report = check(scenario);
+        for violation in &report.violations {
+            println!("{} fails {}:\n{}", scenario.name, violation.name, violation.evidence);
+        }
+        assert!(report.violations.is_empty() && report.exhausted, "{}", scenario.name);
+    }
+}
+
+#[test]
+fn some_model_must_reach_each_hard_case() {
+    for case in Case::ALL {
+        let mut models = catalog::SMALL.iter().chain(catalog::LARGE);
+        assert!(models.any(|model| model.reaches.contains(case)), "{case:?}");
+    }
+}
+
+#[test]
+fn a_model_that_shrinks_fails() {
+    let report = check(Scenario { faults: &[Fault::Cancel], ..named("checksums") });
+    let failed: Vec<_> = report.violations.iter().map(|violation| violation.name).collect();
+    assert_eq!(failed, [Case::Mismatch.name(), "state-count"]);
+}
+
+#[test]
+fn a_counterexample_is_a_sequence_diagram() {
+    // A ticket made without ctx must not name a reused id, and this caller's does.
+    const UNSTAMPED: &[kvferry_models::Receive] =
+        &[kvferry_models::Receive { send: 0, stamped: false }];
+    let report = check(Scenario { receives: UNSTAMPED, ..named("reuse") });
+    let [violation] = &report.violations[..] else { panic!("{report:?}") };
+    assert_eq!(violation.name, Property::RightBytes.name());
+    println!("{}", violation.evidence);
+    for expected in ["ctx0", "gen0", "<---", " Ask(id 7, #1) ", "--->", "#1 COMPLETED"] {
+        assert!(violation.evidence.contains(expected), "{expected}");
+    }
+}
+
+#[test]
+fn a_random_run_follows_from_its_seed() {
+    let traced = |seed| {
+        let world = World::new(named("square-reuse"));
+        world.trace(&world.random_run(seed))
+    };
+    assert_eq!(traced(1), traced(1));
+    assert_ne!(traced(1), traced(2));
+    let run = traced(3);
+    let mut outputs = run.iter().flat_map(|step| &step.calls).flat_map(|call| &call.outputs);
+    assert!(
+        outputs.any(|it| matches!(it, Output::Finished(_))),
+        "{}",
+        draw(&named("square"), &run)
+    );
+}
