@@ -1,4 +1,6 @@
 //! Moves an LLM's paged KV cache from prefill ranks to decode ranks.
+// The private modules that `internals` opens are no documented surface.
+#![cfg_attr(feature = "internals", allow(missing_docs))]
 
 mod backend;
 mod error;

@@ -166,28 +166,35 @@ pub const LARGE: &[Scenario] = &[
     },
     Scenario { name: "two-ctx", ctx: 2, states: 675_977, ..TEAM },
     Scenario { name: "two-gen", gen_size: 2, states: 686_200, ..TEAM },
-    Scenario { name: "two-ctx-slow", ctx: 2, slow: true, budget: 1, states: 0, ..TEAM },
-    Scenario { name: "two-gen-slow", gen_size: 2, slow: true, budget: 1, states: 0, ..TEAM },
+    Scenario { name: "two-ctx-slow", ctx: 2, slow: true, budget: 1, states: 251_212, ..TEAM },
+    Scenario { name: "two-gen-slow", gen_size: 2, slow: true, budget: 1, states: 301_211, ..TEAM },
     Scenario {
         name: "two-ctx-reuse",
         ctx: 2,
         instant: &[1],
         split_rounds: true,
-        states: 0,
+        states: 590_319,
         ..TEAM_REUSE
     },
-    Scenario { name: "two-gen-reuse", gen_size: 2, states: 0, ..TEAM_REUSE },
-    Scenario { name: "three-ctx", ctx: 3, instant: &[1, 2], budget: 1, states: 0, ..TEAM },
-    Scenario { name: "three-gen", gen_size: 3, instant: &[1, 2], budget: 1, states: 0, ..TEAM },
-    Scenario { name: "square", budget: 1, states: 0, ..SQUARE },
-    Scenario { name: "square-pairs", instant: &[1, 3], states: 0, ..SQUARE },
+    Scenario { name: "two-gen-reuse", gen_size: 2, states: 1_044_217, ..TEAM_REUSE },
+    Scenario { name: "three-ctx", ctx: 3, instant: &[1, 2], budget: 1, states: 49_708, ..TEAM },
+    Scenario {
+        name: "three-gen",
+        gen_size: 3,
+        instant: &[1, 2],
+        budget: 1,
+        states: 72_568,
+        ..TEAM
+    },
+    Scenario { name: "square", budget: 1, states: 2_142_416, ..SQUARE },
+    Scenario { name: "square-pairs", instant: &[1, 3], states: 1_731_123, ..SQUARE },
     Scenario {
         name: "square-rounds",
         instant: &[2, 3],
         split_rounds: true,
         budget: 1,
         reaches: TEAM.reaches,
-        states: 0,
+        states: 1_071_756,
         ..SQUARE
     },
     Scenario {
@@ -195,10 +202,10 @@ pub const LARGE: &[Scenario] = &[
         instant: &[2, 3],
         faults: Fault::ANNOUNCED,
         reaches: &[CompletedAfterFailure],
-        states: 0,
+        states: 416_211,
         ..SQUARE_REUSE
     },
-    Scenario { name: "square-reuse", instant: &[1, 2, 3], states: 0, ..SQUARE_REUSE },
+    Scenario { name: "square-reuse", instant: &[1, 2, 3], states: 5_154_393, ..SQUARE_REUSE },
 ];
 
 /// Models that are checked on demand.

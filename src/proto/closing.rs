@@ -96,17 +96,18 @@ impl<R> Draining<R> {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Voting<R> {
     pub lease: Option<R>,
-    /// Kept through a later cancel, because a ballot already cast may still complete the request.
-    pub aux: Option<Arc<Aux>>,
+    /// Present, with any aux data, if this rank did all of its part. It is kept through a later
+    /// cancel, because a ballot already cast may still complete the request.
+    pub done: Option<Option<Arc<Aux>>>,
     pub error: Option<Error>,
 }
 
 impl<R> Voting<R> {
     pub fn done(lease: R, aux: Option<Arc<Aux>>) -> Self {
-        Self { lease: Some(lease), aux, error: None }
+        Self { lease: Some(lease), done: Some(aux), error: None }
     }
 
     pub fn failed(lease: Option<R>, error: Error) -> Self {
-        Self { lease, aux: None, error: Some(error) }
+        Self { lease, done: None, error: Some(error) }
     }
 }

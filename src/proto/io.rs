@@ -109,9 +109,12 @@ pub enum Output<R> {
         part: Part,
         peer_tables: Option<Arc<Tables>>,
     },
-    /// End a flow's operations as soon as they can be shown to have stopped.
+    /// End a flow's operations as soon as they can be shown to have stopped. A flow whose
+    /// last operation failed is halted although it is over.
     Halt(Flow),
+    /// Start a timer, or start it afresh.
     Arm(Timer),
+    /// Stop a timer, unless it has fired.
     Disarm(Timer),
     /// A request's one final state.
     Finished(Finished<R>),

@@ -15,6 +15,8 @@ mod receive;
 mod send;
 mod session;
 mod table;
+#[cfg(test)]
+mod tests;
 mod ticket;
 mod vote;
 

@@ -19,11 +19,11 @@ pub enum Interest {
     Withdrawn,
 }
 
-/// An ask counts once against its link's quota, and once more for each this many token ranges.
+/// An ask counts once against its link's quota, and once more for each this many groups and ranges.
 const RANGES_PER_UNIT: usize = 64;
 
 fn weight(ask: &Ask) -> usize {
-    1 + ask.want.ranges.iter().map(Vec::len).sum::<usize>() / RANGES_PER_UNIT
+    1 + ask.want.ranges.iter().map(|group| 1 + group.len()).sum::<usize>() / RANGES_PER_UNIT
 }
 
 fn every_link(id: RequestId) -> RangeInclusive<(RequestId, Link)> {

@@ -63,7 +63,7 @@ impl<R> Core<R> {
         out: &mut Outputs<R>,
     ) {
         let Session { side, id, phase, .. } = session;
-        let Phase::Voting(Voting { lease, aux, error: own }) = phase else {
+        let Phase::Voting(Voting { lease, done, error: own }) = phase else {
             // Only ballots that were altered on their way can end a request that is not quiet.
             self.sessions.insert(attempt, Session { phase, ..session });
             return;
@@ -72,7 +72,9 @@ impl<R> Core<R> {
         self.closing.remove(&attempt);
         self.record_end(side, id, out);
         let result = match (ruled, own) {
-            (None, _) => Ok(aux),
+            // Altered ballots cannot complete a request that failed here.
+            (None, Some(own)) => done.ok_or(own),
+            (None, None) => Ok(done.flatten()),
             (Some(ruled), Some(own)) if ruled.origin() == Origin::Rank(self.setup.seat.rank) => {
                 Err(own)
             }

@@ -1,0 +1,254 @@
+//! Direct tests of the core: each gives it inputs and compares its outputs, written as words.
+
+mod parking;
+mod receive;
+mod send;
+mod tickets;
+mod votes;
+
+use std::sync::Arc;
+
+use super::*;
+use crate::{Cause, Error};
+
+const ID: RequestId = 7;
+const TOKENS: u32 = 4;
+const LEASE: u8 = 9;
+const DIGEST: u64 = 5;
+/// The instance under test, and the one that it talks to.
+const OURS: u64 = 0xA;
+const THEIRS: u64 = 0xB;
+/// This core's first attempt, and the peer's.
+const FIRST: Attempt = Attempt(1);
+const PEER: Attempt = Attempt(50);
+const MAPPED: Link = Link { id: 1, streamed: false };
+const STREAM: Link = Link { id: 2, streamed: true };
+const HALF: Part = Part { layers: 0..1, tokens: TOKENS };
+
+fn error(cause: Cause) -> Error {
+    Error::new(cause, "test")
+}
+
+fn tables() -> Arc<Tables> {
+    Arc::new(vec![vec![Some(3)]])
+}
+
+fn want(tokens: u32) -> Arc<Want> {
+    Arc::new(Want { tokens, ranges: vec![std::iter::once(0..tokens).collect()] })
+}
+
+fn aux(token: u32) -> Option<Arc<Aux>> {
+    Some(Arc::new(Aux { first_tokens: vec![token], ..Aux::default() }))
+}
+
+/// An ask with a ticket that ctx did not issue.
+fn asking(rank: u32, size: u32) -> Ask {
+    let seat = Seat { instance: THEIRS, rank, size };
+    Ask { id: ID, attempt: PEER, issued: None, seat, want: want(TOKENS) }
+}
+
+fn ask(link: Link, ask: Ask) -> Input {
+    Input::FromGen(link, ToCtx::Ask(ask))
+}
+
+fn read(link: Link, digest: u64) -> Input {
+    Input::FromGen(link, ToCtx::Read { id: ID, attempt: PEER, digest })
+}
+
+fn withdraw(link: Link, attempt: Attempt) -> Input {
+    Input::FromGen(link, ToCtx::Withdraw { id: ID, attempt, reason: error(Cause::Cancelled) })
+}
+
+fn decline(link: Link, instance: u64, issued: Option<Issue>) -> Input {
+    let reason = error(Cause::Declined);
+    Input::FromGen(link, ToCtx::Decline(Decline { id: ID, issued, instance, reason }))
+}
+
+fn ready(part: Part) -> Input {
+    Input::Ready { attempt: FIRST, part, aux: None }
+}
+
+fn offer(link: Link, part: Part, with_tables: bool, aux: Option<Arc<Aux>>) -> Input {
+    let tables = with_tables.then(tables);
+    Input::FromCtx(link, ToGen::Offer(Offer { attempt: FIRST, part, tables, aux }))
+}
+
+fn whole_offer(link: Link) -> Input {
+    offer(link, Part::ALL, !link.streamed, None)
+}
+
+fn sealed(link: Link, digest: u64) -> Input {
+    Input::FromCtx(link, ToGen::Sealed { attempt: FIRST, digest })
+}
+
+fn revoked(link: Link) -> Input {
+    Input::FromCtx(link, ToGen::Revoke { attempt: FIRST, reason: error(Cause::Cancelled) })
+}
+
+fn ended(link: Link, index: u32) -> Input {
+    Input::Ended { flow: Flow { attempt: FIRST, link }, index, result: Ok(DIGEST) }
+}
+
+fn broke(link: Link, index: u32) -> Input {
+    Input::Ended { flow: Flow { attempt: FIRST, link }, index, result: Err(error(Cause::Backend)) }
+}
+
+fn link_down(link: Link) -> Input {
+    Input::LinkDown(link, error(Cause::PeerLost))
+}
+
+fn cancel() -> Input {
+    Input::Fail { attempt: FIRST, error: error(Cause::Cancelled) }
+}
+
+fn deadline() -> Input {
+    Input::Expired(Timer::Deadline(FIRST))
+}
+
+fn stop() -> Input {
+    Input::Stop(error(Cause::ShutDown))
+}
+
+/// An output in a word. A number after a name is a link's.
+fn word(output: &Output<u8>) -> String {
+    let flag = |on: bool, name: &'static str| if on { name } else { "" };
+    let part = |part: &Part| if *part == Part::ALL { "all" } else { "part" };
+    let timer = |timer: &Timer| match timer {
+        Timer::Deadline(_) => "deadline".into(),
+        Timer::Drain(_) => "drain".into(),
+        Timer::Forget(_, link) => format!("forget{}", link.id),
+    };
+    match output {
+        Output::Locate { .. } => "locate".into(),
+        Output::Decline { decline, .. } => format!("decline:{}", decline.reason.cause()),
+        Output::ToCtx(link, message) => match message {
+            ToCtx::Ask(_) => format!("ask{}", link.id),
+            ToCtx::Read { digest, .. } => format!("read{}:{digest}", link.id),
+            ToCtx::Withdraw { .. } => format!("withdraw{}", link.id),
+            ToCtx::Decline(_) => unreachable!("declines go by address"),
+        },
+        Output::ToGen(link, message) => match message {
+            ToGen::Offer(it) => {
+                let extras = [flag(it.tables.is_some(), "+tables"), flag(it.aux.is_some(), "+aux")];
+                format!("offer{}:{}{}", link.id, part(&it.part), extras.concat())
+            }
+            ToGen::Sealed { digest, .. } => format!("seal{}:{digest}", link.id),
+            ToGen::Revoke { reason, .. } => format!("revoke{}:{}", link.id, reason.cause()),
+        },
+        Output::Open(flow, _) => format!("open{}", flow.link.id),
+        Output::Start { flow, .. } => format!("start{}", flow.link.id),
+        Output::Halt(flow) => format!("halt{}", flow.link.id),
+        Output::Arm(it) => format!("+{}", timer(it)),
+        Output::Disarm(it) => format!("-{}", timer(it)),
+        Output::Finished(it) => {
+            let state = it.result.as_ref().map_or_else(|it| it.cause().name(), |_| "completed");
+            format!("={state}{}", flag(it.lease.is_some(), "+lease"))
+        }
+        Output::Release(_) => "release".into(),
+        Output::Sever(link, _) => format!("sever{}", link.id),
+    }
+}
+
+#[derive(Clone)]
+struct Rank {
+    core: Core<u8>,
+    /// What the last call gave.
+    outputs: Vec<Output<u8>>,
+}
+
+impl Rank {
+    fn seated(rank: u32, size: u32) -> Self {
+        let seat = Seat { instance: OURS, rank, size };
+        let core = Core::new(Setup { seat, max_requests: 2, max_parked: 2, history: 2 });
+        Self { core, outputs: Vec::new() }
+    }
+
+    fn alone() -> Self {
+        Self::seated(0, 1)
+    }
+
+    fn said(&self) -> String {
+        self.outputs.iter().map(word).collect::<Vec<_>>().join(" ")
+    }
+
+    /// Returns the outputs in words, `stale`, or the refusal's cause.
+    fn submit(&mut self, submission: Submission) -> String {
+        let before = self.core.clone();
+        self.outputs.clear();
+        match self.core.submit(submission, LEASE, &mut self.outputs) {
+            Ok(_) => self.said(),
+            Err((error, lease)) => {
+                assert!(lease == LEASE && self.core == before && self.outputs.is_empty());
+                error.cause().to_string()
+            }
+        }
+    }
+
+    fn send(&mut self, id: RequestId) -> String {
+        self.submit(Submission::Send { id, tokens: TOKENS, tables: tables() })
+    }
+
+    fn receive(&mut self, id: RequestId) -> String {
+        let ticket = Ticket::new("ctx:1", id);
+        self.submit(Submission::Receive { ticket, want: want(TOKENS), tables: tables() })
+    }
+
+    /// Returns the outputs in words, or `stale`. Also holds each effect to its meaning.
+    #[track_caller]
+    fn step(&mut self, input: Input) -> String {
+        let before = self.core.clone();
+        self.outputs.clear();
+        let effect = self.core.step(input, &mut self.outputs);
+        let severed = matches!(self.outputs[..], [Output::Sever(..)]);
+        assert_eq!(effect == Effect::Violation, severed);
+        assert!(effect == Effect::Applied || self.core == before, "{effect:?} changed the core");
+        assert!(effect != Effect::Stale || self.outputs.is_empty());
+        if effect == Effect::Stale { "stale".into() } else { self.said() }
+    }
+
+    #[track_caller]
+    fn expect(&mut self, input: Input, words: &str) -> &mut Self {
+        assert_eq!(self.step(input), words);
+        self
+    }
+
+    #[track_caller]
+    fn after(mut self, inputs: impl IntoIterator<Item = Input>) -> Self {
+        for input in inputs {
+            let said = self.step(input);
+            assert!(said != "stale" && !said.starts_with("sever"), "{said}");
+        }
+        self
+    }
+
+    fn sending(mut self) -> Self {
+        assert_eq!(self.send(ID), "+deadline");
+        self
+    }
+
+    fn gated(mut self) -> Self {
+        assert_eq!(self.receive(ID), "+deadline");
+        self
+    }
+
+    fn pulling(self, links: &[Link]) -> Self {
+        let located = Input::Located { attempt: FIRST, links: links.into() };
+        self.gated().after([Input::Writable(FIRST), located])
+    }
+
+    fn result(&self) -> Result<Option<Arc<Aux>>, Error> {
+        let finished = self.outputs.iter().find_map(|output| match output {
+            Output::Finished(finished) => Some(finished.result.clone()),
+            _ => None,
+        });
+        finished.expect("the last call ended a request")
+    }
+
+    fn waits_for(&self) -> String {
+        self.core.open_requests().next().expect("a request is open").describe()
+    }
+
+    fn leases(&self) -> Vec<u8> {
+        self.core.open_requests().filter_map(|request| request.lease.copied()).collect()
+    }
+}
