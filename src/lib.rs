@@ -2,23 +2,43 @@
 // The private modules that `internals` opens are no documented surface.
 #![cfg_attr(feature = "internals", allow(missing_docs))]
 
+mod api;
 mod backend;
+mod config;
+mod driver;
 mod error;
+mod hub;
 mod layout;
 pub mod limits;
+mod observe;
+mod pool;
 mod proto;
 mod readiness;
+mod team;
+mod wire;
 
+pub use api::{
+    Failed, Prepared, ReceiveFuture, ReceiveRequest, Received, Receiving, Report, SendFuture,
+    SendRequest, Sending, Sent, State, Streaming, Transceiver, Wait,
+};
+pub use backend::Backend;
+pub use config::Config;
+pub use driver::probe;
 pub use error::{Cause, Error, Origin, Result};
 pub use layout::{
     Buffer, Element, Geometry, Group, Layout, Lifetime, Order, Paging, Role, Shard, Stripe, Tensor,
 };
+pub use observe::{Histogram, LinkStatus, Metrics, RequestStatus, Shipment, SideMetrics, Status};
+pub use pool::{Filled, Lease, Memory, Pool, Region, Usage};
 pub use proto::{Aux, RequestId, Side, Ticket};
 pub use readiness::{Readiness, Trigger};
+pub use team::{AllGather, Rendezvous, TcpAllGather};
+pub use wire::Secret;
 
 /// Private modules, for this repository's models and fuzzers. They may change in any release.
 #[cfg(feature = "internals")]
 #[doc(hidden)]
+#[allow(missing_docs)]
 pub mod internals {
     pub mod backend {
         pub use crate::backend::*;
@@ -28,5 +48,8 @@ pub mod internals {
     }
     pub mod proto {
         pub use crate::proto::*;
+    }
+    pub mod wire {
+        pub use crate::wire::*;
     }
 }

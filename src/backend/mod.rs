@@ -4,6 +4,11 @@ mod contract;
 pub mod cuda;
 mod digest;
 pub mod host;
+mod kind;
+pub mod shm;
+pub mod staging;
+pub mod tcp;
 pub mod ucx;
 
 pub use contract::{Carrier, CarrierEvent, Copier, JobId, Label, Mapping, Pieces, Task, Wake};
+pub use kind::Backend;

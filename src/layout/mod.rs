@@ -19,7 +19,7 @@ pub use element::Element;
 pub use geometry::{Geometry, Order, Paging, Shard, Tensor};
 pub use plan::{Plan, Tiles};
 pub use route::{Leg, Pairing, route};
-pub use tile::{Cell, End, Lane, Place, Runs, Span, Tile};
+pub use tile::{End, Lane, Place, Span, Tile};
 
 use crate::Result;
 use crate::error::{ensure, error};

@@ -161,10 +161,6 @@ pub struct Tiles {
 }
 
 impl Tiles {
-    pub fn is_empty(&self) -> bool {
-        self.batches.is_empty()
-    }
-
     /// The bytes of the batches that are not wholly cut yet.
     pub fn bytes(&self) -> u64 {
         let bytes = |batch: &Batch| {

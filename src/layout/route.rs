@@ -189,13 +189,5 @@ impl Pairing {
 }
 
 fn place(buffer: &Buffer, bases: &[u64], first_head: u32) -> Place {
-    let base = bases.get(buffer.region as usize).copied().unwrap_or(0);
-    Place {
-        address: base
-            + buffer.offset
-            + u64::from(first_head - buffer.heads.start) * buffer.head_stride,
-        block: buffer.block_stride,
-        head: buffer.head_stride,
-        token: buffer.token_stride,
-    }
+    Place::of(buffer, bases.get(buffer.region as usize).copied().unwrap_or(0), first_head)
 }

@@ -7,6 +7,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::Buffer;
+
 /// One of a tile's two sides.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum End {
@@ -21,6 +23,19 @@ pub struct Place {
     pub block: u64,
     pub head: u64,
     pub token: u64,
+}
+
+impl Place {
+    /// The heads from `first_head` on, of a buffer whose region starts at `base`.
+    pub fn of(buffer: &Buffer, base: u64, first_head: u32) -> Self {
+        let skipped = u64::from(first_head - buffer.heads.start) * buffer.head_stride;
+        Self {
+            address: base + buffer.offset + skipped,
+            block: buffer.block_stride,
+            head: buffer.head_stride,
+            token: buffer.token_stride,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -16,6 +16,15 @@ pub enum Submission {
     Receive { ticket: Ticket, want: Arc<Want>, tables: Arc<Tables> },
 }
 
+impl Submission {
+    pub fn key(&self) -> (Side, RequestId) {
+        match self {
+            Self::Send { id, .. } => (Side::Ctx, *id),
+            Self::Receive { ticket, .. } => (Side::Gen, ticket.id),
+        }
+    }
+}
+
 /// The bytes that one local request exchanges over one link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Flow {

@@ -19,6 +19,27 @@ pub enum Interest {
     Withdrawn,
 }
 
+impl Interest {
+    /// From each rank's list of the requests that are not pending there, the team's.
+    pub fn agreed(ranks: &[Vec<(RequestId, Self)>]) -> Vec<(RequestId, Self)> {
+        let mut heard: BTreeMap<RequestId, BTreeMap<usize, Self>> = BTreeMap::new();
+        for (rank, list) in ranks.iter().enumerate() {
+            for &(id, interest) in list {
+                heard.entry(id).or_default().insert(rank, interest);
+            }
+        }
+        let agreed = heard.into_iter().filter_map(|(id, heard)| {
+            let count = |wanted| heard.values().filter(|&&interest| interest == wanted).count();
+            if count(Self::Withdrawn) > 0 {
+                Some((id, Self::Withdrawn))
+            } else {
+                (count(Self::Asked) == ranks.len()).then_some((id, Self::Asked))
+            }
+        });
+        agreed.collect()
+    }
+}
+
 /// An ask counts once against its link's quota, and once more for each this many groups and ranges.
 const RANGES_PER_UNIT: usize = 64;
 

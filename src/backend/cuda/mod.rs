@@ -17,7 +17,6 @@ mod waiter;
 
 pub use device::Device;
 pub use ipc::Export;
-pub use memory::Allocation;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

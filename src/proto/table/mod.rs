@@ -69,10 +69,7 @@ impl<R> Core<R> {
         lease: R,
         out: &mut Vec<Output<R>>,
     ) -> Result<Attempt, (Error, R)> {
-        let (side, id) = match &submission {
-            Submission::Send { id, .. } => (Side::Ctx, *id),
-            Submission::Receive { ticket, .. } => (Side::Gen, ticket.id),
-        };
+        let (side, id) = submission.key();
         if let Err(refusal) = self.check_admission(side, id) {
             return Err((refusal, lease));
         }
@@ -149,6 +146,11 @@ impl<R> Core<R> {
 
     pub fn quarantined(&self) -> impl Iterator<Item = &R> {
         self.quarantine.values().map(Unquiet::lease)
+    }
+
+    /// How many requests have a vote and no ruling.
+    pub fn closing(&self) -> usize {
+        self.closing.len()
     }
 
     /// How many asks and declines wait for a send.

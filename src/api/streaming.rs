@@ -1,0 +1,118 @@
+//! A send whose cache is still being computed.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::handle::Claim;
+use super::{Sending, State};
+use crate::error::ensure;
+use crate::limits::MAX_AUX_BYTES;
+use crate::pool::Hold;
+use crate::proto::{Input, Part};
+use crate::{Aux, Lifetime, Readiness, RequestId, Result, Role, Ticket};
+
+/// A send that is marked ready piece by piece, so that gen copies while prefill goes on.
+/// Dropping it cancels it.
+#[derive(Debug)]
+#[must_use = "dropping a handle cancels its request"]
+pub struct Streaming {
+    pub(super) claim: Claim,
+    pub(super) ticket: Ticket,
+    pub(super) aux: Option<Aux>,
+    /// The blocks, if this send alone holds them and may write them.
+    pub(super) writer: Option<Arc<Hold>>,
+    /// For each layer that this rank holds, the tokens below this have been marked ready.
+    pub(super) marks: std::collections::BTreeMap<u32, u32>,
+}
+
+pub(super) fn check_aux(aux: Option<&Aux>) -> Result<()> {
+    let bytes =
+        aux.map_or(0, |it| 4 * (it.first_tokens.len() + it.draft_tokens.len()) + it.opaque.len());
+    ensure!(
+        bytes <= MAX_AUX_BYTES,
+        InvalidInput,
+        "{bytes} bytes of aux data: the limit is {MAX_AUX_BYTES}"
+    );
+    Ok(())
+}
+
+impl Streaming {
+    /// The request's id.
+    pub fn id(&self) -> RequestId {
+        self.claim.id
+    }
+
+    /// What gen needs to receive this request. Any rank's ticket serves the whole team.
+    pub fn ticket(&self) -> &Ticket {
+        &self.ticket
+    }
+
+    /// The state now. A stream can fail before it is finished, for example if gen cancels.
+    pub fn state(&self) -> State {
+        self.claim.state()
+    }
+
+    /// Writes some tokens of a buffer, as [`Lease::write`](crate::Lease::write) does. Refused if
+    /// they have been marked ready, or if the stream is not of a [`SendRequest::unfilled`](crate::SendRequest::unfilled).
+    pub fn write(
+        &mut self,
+        layer: u32,
+        role: Role,
+        tokens: Range<u32>,
+        values: &[u8],
+    ) -> Result<()> {
+        let Some(hold) = &self.writer else {
+            return Err(crate::error::error!(BlockInUse, "this send's blocks are shared"));
+        };
+        let layout = hold.pool.layout();
+        let mark = self.marks.get(&layer).copied().unwrap_or(0);
+        let unsent = match layout.buffer(layer, role).map(|it| layout.group_of(it).lifetime) {
+            Some(Lifetime::Recurrent) => mark < hold.tokens,
+            _ => mark <= tokens.start,
+        };
+        ensure!(unsent, BlockInUse, "layer {layer} is marked ready up to token {mark}");
+        // SAFETY: this send alone holds the blocks, and no copy reads tokens that are not marked.
+        unsafe { hold.write(layer, role, Some(tokens), values) }
+    }
+
+    /// Says that `layers`, by global number, are final for the first `tokens` tokens once `after`
+    /// has fired. Marks add up, and take effect in order. Recurrent state is final with the
+    /// request's last token.
+    pub fn mark_ready(&mut self, layers: Range<u32>, tokens: u32, after: Option<Readiness>) {
+        let mut news = false;
+        for (_, mark) in self.marks.range_mut(layers.start..layers.end.max(layers.start)) {
+            news |= *mark < tokens;
+            *mark = tokens.max(*mark);
+        }
+        // Only `finish` may send the last part.
+        let part = Part { layers, tokens: tokens.min(crate::limits::MAX_TOKENS) };
+        if news || after.is_some() {
+            self.ready(part, None, after);
+        }
+    }
+
+    /// Says that everything is final once `after` has fired. `aux` replaces the request's; over
+    /// the limit, it fails the send.
+    pub fn finish(mut self, aux: Option<Aux>, after: Option<Readiness>) -> Sending {
+        let aux = aux.or(self.aux.take());
+        match check_aux(aux.as_ref()) {
+            Ok(()) => self.ready(Part::ALL, aux.map(Arc::new), after),
+            Err(error) => {
+                self.claim.team.hub().step(Input::Fail { attempt: self.claim.attempt, error })
+            }
+        }
+        Sending { claim: self.claim, ticket: self.ticket }
+    }
+
+    /// Fails the send, and returns a handle that gives the blocks back.
+    pub fn cancel(self) -> Sending {
+        self.claim.cancel();
+        Sending { claim: self.claim, ticket: self.ticket }
+    }
+
+    fn ready(&self, part: Part, aux: Option<Arc<Aux>>, after: Option<Readiness>) {
+        let attempt = self.claim.attempt;
+        let input = Input::Ready { attempt, part, aux };
+        self.claim.team.hub().update(|state| state.step_after(attempt, after, input));
+    }
+}

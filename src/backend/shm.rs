@@ -1,0 +1,106 @@
+//! Host memory that a process of the same user can map read-only.
+//!
+//! A segment is an anonymous file, so nothing outlives its process. A peer opens it through
+//! `/proc`, which the kernel allows only to the same user.
+
+use std::fs::File;
+use std::os::fd::AsRawFd;
+
+use memmap2::{MmapOptions, MmapRaw};
+use rustix::fs::{MemfdFlags, Mode, SealFlags};
+use serde::{Deserialize, Serialize};
+
+use super::Mapping;
+use crate::error::{ensure, error};
+use crate::{Result, wire};
+
+/// Where a peer finds a segment.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Locator {
+    process: u32,
+    descriptor: u32,
+    /// Part of the file's name, so that a reused process id or descriptor is never mistaken for it.
+    token: u64,
+}
+
+fn file_name(token: u64) -> String {
+    format!("kvferry-{token:016x}")
+}
+
+#[derive(Debug)]
+pub struct Segment {
+    file: File,
+    map: MmapRaw,
+    token: u64,
+}
+
+impl Segment {
+    pub fn create(bytes: u64) -> Result<Self> {
+        let token = wire::random_id()?;
+        let create = || -> std::io::Result<Self> {
+            let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+            let file = File::from(rustix::fs::memfd_create(file_name(token), flags)?);
+            rustix::fs::fchmod(&file, Mode::RUSR)?;
+            // Running out of memory is an error now, and not a signal at the first write.
+            rustix::fs::fallocate(&file, rustix::fs::FallocateFlags::empty(), 0, bytes)?;
+            rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW)?;
+            Ok(Self { map: MmapRaw::map_raw(&file)?, file, token })
+        };
+        let memory = rustix::system::sysinfo();
+        let installed = memory.totalram.saturating_mul(memory.mem_unit.into());
+        ensure!(bytes <= installed, InvalidInput, "{bytes} bytes is more than this host's memory");
+        create()
+            .map_err(|why| error!(Backend, "cannot allocate {bytes} bytes of host memory: {why}"))
+    }
+
+    pub fn address(&self) -> u64 {
+        self.map.as_mut_ptr() as u64
+    }
+
+    pub fn locator(&self) -> Locator {
+        let descriptor = self.file.as_raw_fd() as u32;
+        Locator { process: std::process::id(), descriptor, token: self.token }
+    }
+}
+
+struct Mapped {
+    _maps: Vec<MmapRaw>,
+    bases: Vec<u64>,
+}
+
+impl Mapping for Mapped {
+    fn bases(&self) -> &[u64] {
+        &self.bases
+    }
+}
+
+/// Maps the segments of a peer's card, which must have at least these sizes.
+pub fn import(card: &[u8], sizes: &[u64]) -> Result<Box<dyn Mapping>> {
+    let locators: Vec<Locator> = wire::decode(card)?;
+    ensure!(locators.len() >= sizes.len(), Protocol, "the card has too few regions");
+    let maps = locators.iter().zip(sizes).map(|(locator, &size)| map(locator, size));
+    let maps = maps.collect::<Result<Vec<_>>>()?;
+    let bases = maps.iter().map(|map| map.as_ptr() as u64).collect();
+    Ok(Box::new(Mapped { _maps: maps, bases }))
+}
+
+fn map(locator: &Locator, size: u64) -> Result<MmapRaw> {
+    let is_segment = |path: &str| {
+        let expected = format!("/memfd:{} (deleted)", file_name(locator.token));
+        std::fs::read_link(path).is_ok_and(|target| target.as_os_str() == expected.as_str())
+    };
+    let path = format!("/proc/{}/fd/{}", locator.process, locator.descriptor);
+    ensure!(is_segment(&path), Unavailable, "ctx is on another host, user or process namespace");
+    let failed = |why: std::io::Error| error!(Unavailable, "cannot map ctx's pool: {why}");
+    let file = File::open(&path).map_err(failed)?;
+    // A file that could shrink would turn a read into a fatal signal.
+    let fixed = rustix::fs::fcntl_get_seals(&file).is_ok_and(|it| it.contains(SealFlags::SHRINK));
+    ensure!(
+        is_segment(&format!("/proc/self/fd/{}", file.as_raw_fd()))
+            && fixed
+            && file.metadata().map_err(failed)?.len() >= size,
+        Protocol,
+        "ctx's segment is not what its layout describes"
+    );
+    MmapOptions::new().map_raw_read_only(&file).map_err(failed)
+}

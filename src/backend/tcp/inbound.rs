@@ -1,0 +1,174 @@
+//! The reading half of a connection: frames, and chunks that go straight to their place.
+
+use std::os::fd::AsRawFd;
+
+use mio::net::TcpStream;
+
+use super::cursor::{Cursor, iovec, transferred};
+use super::{dropped, lost};
+use crate::Result;
+use crate::backend::{CarrierEvent, JobId, Pieces};
+use crate::error::ensure;
+use crate::limits::{MAX_FRAME_BYTES, MAX_GREETING_BYTES};
+use crate::wire::{self, Frame};
+
+const READ_BYTES: usize = 64 << 10;
+
+/// Read along with a chunk's end: enough for the next header, and little of the next payload.
+const LOOKAHEAD_BYTES: usize = 128;
+
+/// What the next bytes of the stream are.
+#[derive(Debug, Default)]
+enum Next {
+    #[default]
+    Frames,
+    Unaccepted(u64),
+    Chunk(JobId, Cursor),
+    Skipped(u64),
+}
+
+#[derive(Debug, Default)]
+pub struct Inbound {
+    /// Bytes read; those before `taken` have been used.
+    buffer: Vec<u8>,
+    taken: usize,
+    next: Next,
+    trusted: bool,
+    takes_chunks: bool,
+    readable: bool,
+    ended: bool,
+    pub events: Vec<CarrierEvent>,
+}
+
+impl Inbound {
+    pub fn notice(&mut self, readable: bool, ended: bool) {
+        self.ended |= ended;
+        self.readable |= readable || ended;
+    }
+
+    pub fn trust(&mut self) {
+        self.trusted = true;
+    }
+
+    pub fn expect_chunks(&mut self) {
+        self.takes_chunks = true;
+    }
+
+    pub fn paused(&self) -> bool {
+        matches!(self.next, Next::Unaccepted(_))
+    }
+
+    pub fn read(&mut self, socket: &TcpStream) -> Result<bool> {
+        if !self.readable || self.paused() {
+            return Ok(false);
+        }
+        self.buffer.drain(..std::mem::take(&mut self.taken));
+        if self.buffer.is_empty() {
+            self.buffer.shrink_to(2 * READ_BYTES);
+        }
+        let (mut pieces, spare) = match &self.next {
+            Next::Chunk(_, cursor) => {
+                let (window, last) = cursor.window();
+                (window.to_vec(), if last { LOOKAHEAD_BYTES } else { 0 })
+            }
+            _ => (Vec::new(), if self.trusted { READ_BYTES } else { MAX_GREETING_BYTES }),
+        };
+        let direct: usize = pieces.iter().map(|piece| piece.iov_len).sum();
+        self.buffer.reserve(spare);
+        pieces.push(iovec(self.buffer.spare_capacity_mut().as_mut_ptr().cast(), spare));
+        // SAFETY: `accept`'s caller keeps a chunk's pieces writable, and the last was reserved.
+        let returned =
+            unsafe { libc::readv(socket.as_raw_fd(), pieces.as_ptr(), pieces.len() as _) };
+        let Some(count) = transferred(returned).map_err(lost)? else {
+            self.readable = false;
+            return Ok(false);
+        };
+        ensure!(count > 0, PeerLost, "the peer closed the connection");
+        // A short read has emptied the socket, and the poller reports what comes later.
+        self.readable = count == direct + spare || self.ended;
+        // SAFETY: the kernel has written whatever did not fit in the chunk's pieces here.
+        unsafe { self.buffer.set_len(self.buffer.len() + count.saturating_sub(direct)) };
+        if let Next::Chunk(_, cursor) = &mut self.next {
+            cursor.advance(count.min(direct), |_, _| {});
+        }
+        self.feed_chunk();
+        Ok(true)
+    }
+
+    pub fn frame(&mut self) -> Result<Option<Frame>> {
+        let limit = if self.trusted { MAX_FRAME_BYTES } else { MAX_GREETING_BYTES };
+        let Next::Frames = self.next else { return Ok(None) };
+        let Some((frame, used)) = wire::split_frame(&self.buffer[self.taken..], limit)? else {
+            return Ok(None);
+        };
+        self.taken += used;
+        let Frame::Chunk { label, bytes } = frame else { return Ok(Some(frame)) };
+        ensure!(self.takes_chunks, Protocol, "a chunk on a link that carries none");
+        self.next = Next::Unaccepted(bytes);
+        self.events.push(CarrierEvent::Arrived { label, bytes });
+        Ok(None)
+    }
+
+    /// # Safety
+    /// As [`Carrier::accept`](crate::backend::Carrier::accept).
+    pub unsafe fn accept(&mut self, job: JobId, into: Pieces) {
+        if matches!(self.next, Next::Unaccepted(bytes) if bytes == into.bytes() as u64) {
+            self.next = Next::Chunk(job, Cursor::new(into));
+            self.feed_chunk();
+        } else {
+            self.events.push(dropped(job));
+        }
+    }
+
+    pub fn skip(&mut self) {
+        if let Next::Unaccepted(bytes) = self.next {
+            self.next = Next::Skipped(bytes);
+            self.feed_chunk();
+        }
+    }
+
+    pub fn let_go(&mut self, chosen: impl Fn(JobId) -> bool) {
+        if let Next::Chunk(job, cursor) = &self.next
+            && chosen(*job)
+        {
+            self.events.push(dropped(*job));
+            self.next = Next::Skipped(cursor.left() as u64);
+        }
+    }
+
+    /// Gives up on making sense of the stream.
+    pub fn forget(&mut self) {
+        self.let_go(|_| true);
+        self.next = Next::Frames;
+        self.taken = self.buffer.len();
+    }
+
+    /// Hands buffered bytes to the current chunk, and ends it if it is whole.
+    fn feed_chunk(&mut self) {
+        let buffered = self.buffer.len() - self.taken;
+        let whole = match &mut self.next {
+            Next::Frames | Next::Unaccepted(_) => false,
+            Next::Skipped(left) => {
+                let step = (*left).min(buffered as u64);
+                self.taken += step as usize;
+                *left -= step;
+                *left == 0
+            }
+            Next::Chunk(job, cursor) => {
+                cursor.advance(buffered.min(cursor.left()), |place, bytes| {
+                    let from = &self.buffer[self.taken..][..bytes];
+                    // SAFETY: `accept`'s caller keeps the pieces writable.
+                    unsafe { place.copy_from_nonoverlapping(from.as_ptr(), bytes) };
+                    self.taken += bytes;
+                });
+                if cursor.left() == 0 {
+                    self.events.push(CarrierEvent::Ended { job: *job, result: Ok(()) });
+                }
+                cursor.left() == 0
+            }
+        };
+        if whole {
+            self.next = Next::Frames;
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! The writing half of a connection. Frames overtake chunks that have not begun.
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::AsRawFd;
+
+use mio::net::TcpStream;
+
+use super::cursor::{Cursor, iovec, transferred};
+use super::dropped;
+use crate::Result;
+use crate::backend::{CarrierEvent, JobId, Label, Pieces};
+use crate::error::ensure;
+use crate::limits::MAX_BACKLOG_BYTES;
+use crate::wire::{self, Frame};
+
+/// Capacity that an idle buffer keeps.
+const IDLE_BYTES: usize = 128 << 10;
+
+#[derive(Debug, Default)]
+pub struct Outbound {
+    /// Frames being written, of which `written` bytes have gone. `body` follows them.
+    head: Vec<u8>,
+    written: usize,
+    body: Option<(JobId, Cursor)>,
+    frames: Vec<u8>,
+    chunks: VecDeque<(JobId, Label, Pieces)>,
+    writable: bool,
+    pub events: Vec<CarrierEvent>,
+}
+
+impl Outbound {
+    pub fn notice(&mut self, writable: bool) {
+        self.writable |= writable;
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.between_writes() && self.frames.is_empty() && self.chunks.is_empty()
+    }
+
+    fn between_writes(&self) -> bool {
+        self.written == self.head.len() && self.body.is_none()
+    }
+
+    pub fn queue(&mut self, frame: &Frame) -> Result<()> {
+        let backlog = self.frames.len() + self.head.len() - self.written;
+        ensure!(backlog < MAX_BACKLOG_BYTES, PeerLost, "the peer does not read its frames");
+        wire::append_frame(frame, &mut self.frames)
+    }
+
+    /// # Safety
+    /// As [`Carrier::send`](crate::backend::Carrier::send).
+    pub unsafe fn send(&mut self, job: JobId, label: Label, from: Pieces) {
+        self.chunks.push_back((job, label, from));
+    }
+
+    pub fn let_go(&mut self, chosen: impl Fn(JobId) -> bool) {
+        let waiting = self.chunks.iter().map(|chunk| chunk.0);
+        self.events.extend(waiting.filter(|&job| chosen(job)).map(dropped));
+        self.chunks.retain(|chunk| !chosen(chunk.0));
+        if let Some((job, cursor)) = self.body.take_if(|body| chosen(body.0)) {
+            // The header has promised these bytes. No seal will vouch for them.
+            self.head.resize(self.head.len() + cursor.left(), 0);
+            self.events.push(dropped(job));
+        }
+    }
+
+    fn refill(&mut self) -> io::Result<()> {
+        self.head.clear();
+        self.head.shrink_to(IDLE_BYTES);
+        self.written = 0;
+        std::mem::swap(&mut self.head, &mut self.frames);
+        if let Some((job, label, pieces)) = self.chunks.pop_front() {
+            let header = Frame::Chunk { label, bytes: pieces.bytes() as u64 };
+            self.body = Some((job, Cursor::new(pieces)));
+            wire::append_frame(&header, &mut self.head).map_err(io::Error::other)?;
+        }
+        Ok(())
+    }
+
+    pub fn write(&mut self, socket: &TcpStream) -> io::Result<bool> {
+        if !self.writable || self.is_empty() {
+            return Ok(false);
+        }
+        if self.between_writes() {
+            self.refill()?;
+        }
+        let head = &self.head[self.written..];
+        let mut pieces = vec![iovec(head.as_ptr(), head.len())];
+        pieces.extend(self.body.iter().flat_map(|(_, cursor)| cursor.window().0));
+        // SAFETY: an all-zero header is valid, and `send`'s caller keeps the pieces readable.
+        let returned = unsafe {
+            let mut message: libc::msghdr = std::mem::zeroed();
+            (message.msg_iov, message.msg_iovlen) = (pieces.as_mut_ptr(), pieces.len() as _);
+            libc::sendmsg(socket.as_raw_fd(), &message, libc::MSG_NOSIGNAL)
+        };
+        let Some(count) = transferred(returned)? else {
+            self.writable = false;
+            return Ok(false);
+        };
+        let of_head = count.min(head.len());
+        self.written += of_head;
+        if let Some((job, cursor)) = &mut self.body {
+            cursor.advance(count - of_head, |_, _| {});
+            if cursor.left() == 0 {
+                self.events.push(CarrierEvent::Ended { job: *job, result: Ok(()) });
+                self.body = None;
+            }
+        }
+        Ok(true)
+    }
+}

@@ -1,0 +1,175 @@
+//! A transceiver's settings.
+
+use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
+use std::time::Duration;
+
+use crate::error::{ensure, error};
+use crate::{Backend, Result, Secret};
+
+/// Longer waits are cut to this, which keeps instants from overflowing.
+pub(crate) const FOREVER: Duration = Duration::from_secs(365 * 24 * 3600);
+
+const MIN_STAGING_BYTES: u64 = 64 << 20;
+
+/// Settings, checked when a [`Transceiver`](crate::Transceiver) starts.
+///
+/// ```
+/// let mut config = kvferry::Config::default();
+/// config.kv_transfer_timeout = std::time::Duration::from_secs(5);
+/// config.validate()?;
+/// # Ok::<(), kvferry::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Config {
+    /// The `host:port` to listen on; port 0 takes a free one. Any address but loopback needs a
+    /// [`secret`](Self::secret). Default `127.0.0.1:0`.
+    pub listen: String,
+    /// The `host` or `host:port` at which peers reach this rank, if that is not where it listens.
+    pub advertise: Option<String>,
+    /// Both ends of every connection prove that they know it.
+    pub secret: Option<Secret>,
+    /// Listen beyond loopback with no secret. Whoever can connect can then read the cache.
+    pub allow_unauthenticated: bool,
+    /// The back ends that may be used. Gen tries them in this order. Default [`Backend::ALL`].
+    pub backends: Vec<Backend>,
+    /// A request's deadline, from its submission, unless it sets its own. Default 60 s.
+    pub kv_transfer_timeout: Duration,
+    /// How long a ctx poll waits for at least n requests, unless it sets a bound. Default 1 s.
+    pub kv_transfer_sender_future_timeout: Duration,
+    /// The same for a gen poll. Default 5 s.
+    pub kv_transfer_poll_interval: Duration,
+    /// A peer that is silent for this long, heartbeats included, is lost. Default 10 s.
+    pub peer_timeout: Duration,
+    /// How long a failed request waits for its own copies to stop before its blocks go to
+    /// quarantine, and how long shutdown waits for peers to unmap the pool. Default 5 s.
+    pub drain_timeout: Duration,
+    /// How long one all-gather may wait for the team's other ranks. Default 60 s.
+    pub agreement_timeout: Duration,
+    /// How long a thread keeps polling after its last work before it sleeps, which saves a wake-up
+    /// at each step of a request. Default 1 ms with 8 cores or more, and none with fewer.
+    pub spin: Duration,
+    /// Compare checksums of ctx's pool and gen's. On if either side of a link sets it.
+    pub checksums: bool,
+    /// The most scratch memory for packing chunks, host and device together. At least 64 MiB;
+    /// default 256 MiB.
+    pub staging_bytes: u64,
+    /// The share of the GPU's multiprocessors that copies may use, in (0, 1]. Default 1.
+    pub gpu_share: f32,
+    /// The most open requests, sends and receives together. Default 65,536.
+    pub max_requests: usize,
+    /// The most asks from one peer that may wait for their sends. Default 16,384.
+    pub max_unclaimed_asks: usize,
+    /// The most links, accepted and dialled together. Default 2,048.
+    pub max_peers: usize,
+    /// The most connections that have not authenticated yet; the oldest goes first. Default 256.
+    pub max_half_open: usize,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        let spare_cores = std::thread::available_parallelism().is_ok_and(|cores| cores.get() >= 8);
+        Self {
+            listen: "127.0.0.1:0".into(),
+            advertise: None,
+            secret: None,
+            allow_unauthenticated: false,
+            backends: Backend::ALL.to_vec(),
+            kv_transfer_timeout: Duration::from_secs(60),
+            kv_transfer_sender_future_timeout: Duration::from_secs(1),
+            kv_transfer_poll_interval: Duration::from_secs(5),
+            peer_timeout: Duration::from_secs(10),
+            drain_timeout: Duration::from_secs(5),
+            agreement_timeout: Duration::from_secs(60),
+            spin: Duration::from_millis(spare_cores.into()),
+            checksums: false,
+            staging_bytes: 256 << 20,
+            gpu_share: 1.0,
+            max_requests: 1 << 16,
+            max_unclaimed_asks: 1 << 14,
+            max_peers: 2048,
+            max_half_open: 256,
+        }
+    }
+}
+
+impl Config {
+    /// Names the first field that is out of range.
+    pub fn validate(&self) -> Result<()> {
+        for (field, value) in [
+            ("kv_transfer_timeout", self.kv_transfer_timeout),
+            ("kv_transfer_sender_future_timeout", self.kv_transfer_sender_future_timeout),
+            ("kv_transfer_poll_interval", self.kv_transfer_poll_interval),
+            ("peer_timeout", self.peer_timeout),
+            ("drain_timeout", self.drain_timeout),
+            ("agreement_timeout", self.agreement_timeout),
+        ] {
+            let allowed = (Duration::from_millis(1)..=FOREVER).contains(&value);
+            ensure!(allowed, InvalidInput, "{field} is {value:?}, not 1 ms to a year");
+        }
+        for (field, value) in [
+            ("backends", self.backends.len()),
+            ("max_requests", self.max_requests),
+            ("max_unclaimed_asks", self.max_unclaimed_asks),
+            ("max_peers", self.max_peers),
+            ("max_half_open", self.max_half_open),
+        ] {
+            ensure!(value > 0, InvalidInput, "{field} must allow at least one");
+        }
+        let Self { spin, staging_bytes: staging, gpu_share: share, .. } = *self;
+        ensure!(spin <= FOREVER, InvalidInput, "spin is {spin:?}, more than a year");
+        ensure!(
+            (MIN_STAGING_BYTES..1 << 40).contains(&staging),
+            InvalidInput,
+            "staging_bytes is {staging}, not 64 MiB to 1 TiB"
+        );
+        ensure!(share > 0.0 && share <= 1.0, InvalidInput, "gpu_share is {share}, not in (0, 1]");
+        Ok(())
+    }
+
+    /// Binds an address that these settings allow.
+    pub(crate) fn bind(&self, address: &str) -> Result<(TcpListener, SocketAddr)> {
+        let failed = |why| error!(InvalidInput, "cannot listen on `{address}`: {why}");
+        let candidates: Vec<SocketAddr> = address.to_socket_addrs().map_err(failed)?.collect();
+        ensure!(
+            candidates.iter().all(is_loopback)
+                || self.secret.is_some()
+                || self.allow_unauthenticated,
+            InvalidInput,
+            "`{address}` is not loopback: set a secret, or allow_unauthenticated"
+        );
+        let listener = TcpListener::bind(&candidates[..]).map_err(failed)?;
+        // The standard backlog of 128 overflows when a large team dials at once.
+        rustix::net::listen(&listener, libc::SOMAXCONN).map_err(|why| failed(why.into()))?;
+        listener.set_nonblocking(true).map_err(failed)?;
+        let bound = listener.local_addr().map_err(failed)?;
+        Ok((listener, bound))
+    }
+
+    /// The `host:port` that goes into tickets.
+    pub(crate) fn advertised(&self, bound: SocketAddr) -> Result<String> {
+        let Some(name) = &self.advertise else {
+            let wildcard = bound.ip().is_unspecified();
+            ensure!(!wildcard, InvalidInput, "listening on {bound} needs an address to advertise");
+            return Ok(bound.to_string());
+        };
+        let address = match name.parse::<std::net::IpAddr>() {
+            Ok(ip) => SocketAddr::new(ip, bound.port()).to_string(),
+            Err(_) if name.contains(':') && !name.ends_with(']') => name.clone(),
+            Err(_) => format!("{name}:{}", bound.port()),
+        };
+        let plain = |c: char| c.is_ascii_graphic() && c != '/';
+        let split = address.rsplit_once(':');
+        ensure!(
+            split.is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok())
+                && address.chars().all(plain),
+            InvalidInput,
+            "advertise is `{name}`, not HOST or HOST:PORT"
+        );
+        Ok(address)
+    }
+}
+
+pub(crate) fn is_loopback(address: &SocketAddr) -> bool {
+    address.ip().to_canonical().is_loopback()
+}

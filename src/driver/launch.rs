@@ -1,0 +1,143 @@
+//! Starts a driver's thread, and sees that its end leaves no request waiting.
+
+use std::net::SocketAddr;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, mpsc};
+use std::task::{Wake, Waker};
+use std::thread::JoinHandle;
+
+use mio::net::TcpListener;
+use mio::{Interest, Poll};
+
+use super::links::Links;
+use super::paths::Paths;
+use super::{Driver, Gates, LISTENER, Life, WAKER};
+use crate::backend::{cuda, shm, ucx};
+use crate::config::is_loopback;
+use crate::error::error;
+use crate::hub::Hub;
+use crate::proto::Seat;
+use crate::wire::Member;
+use crate::{Backend, Config, Error, Pool, Result};
+
+struct WakeDriver(mio::Waker);
+
+impl Wake for WakeDriver {
+    fn wake(self: Arc<Self>) {
+        // It writes to an eventfd that this owns, which cannot fail.
+        let _ = self.0.wake();
+    }
+}
+
+fn failed(why: std::io::Error) -> Error {
+    error!(Backend, "cannot start the driver: {why}")
+}
+
+/// A rank that listens, and does not know its team yet.
+pub struct Launch {
+    pool: Pool,
+    config: Config,
+    listener: TcpListener,
+    bound: SocketAddr,
+    address: String,
+}
+
+impl Launch {
+    pub fn bind(pool: &Pool, config: &Config) -> Result<Self> {
+        let (listener, bound) = config.bind(&config.listen)?;
+        let (listener, address) = (TcpListener::from_std(listener), config.advertised(bound)?);
+        Ok(Self { pool: pool.clone(), config: config.clone(), listener, bound, address })
+    }
+
+    pub fn address(&self) -> String {
+        self.address.clone()
+    }
+
+    /// Returns once the back ends have started, or with why they could not.
+    pub fn spawn(
+        self,
+        seat: Seat,
+        members: Vec<Member>,
+    ) -> Result<(Arc<Hub>, JoinHandle<Result<()>>)> {
+        let poll = Poll::new().map_err(failed)?;
+        let waker = mio::Waker::new(poll.registry(), WAKER).map_err(failed)?;
+        let waker = Waker::from(Arc::new(WakeDriver(waker)));
+        let hub = Arc::new(Hub::new(seat, &self.config, waker.clone()));
+        let (started, has_started) = mpsc::channel();
+        let shared = hub.clone();
+        let run = move || {
+            let driver = self.build(shared, poll, waker, seat, members)?;
+            let _ = started.send(());
+            supervise(driver)
+        };
+        let thread =
+            std::thread::Builder::new().name("kvferry".into()).spawn(run).map_err(failed)?;
+        match has_started.recv() {
+            Ok(()) => Ok((hub, thread)),
+            Err(_) => Err(thread.join().ok().and_then(Result::err).unwrap_or_else(panicked)),
+        }
+    }
+
+    fn build(
+        mut self,
+        hub: Arc<Hub>,
+        poll: Poll,
+        waker: Waker,
+        seat: Seat,
+        members: Vec<Member>,
+    ) -> Result<Driver> {
+        let registry = || poll.registry().try_clone().map_err(failed);
+        poll.registry()
+            .register(&mut self.listener, LISTENER, Interest::READABLE)
+            .map_err(failed)?;
+        let paths = Paths::new(&self.pool, &self.config, is_loopback(&self.bound), registry()?)?;
+        let copier = paths.copier(waker.clone())?;
+        let Config { spin, drain_timeout, .. } = self.config;
+        let host =
+            super::links::Host { seat, members: Arc::new(members), config: self.config, paths };
+        let links = Links::new(host, self.listener, registry()?, copier, waker.clone());
+        let (gates, alarms) = (Gates::new(waker), Default::default());
+        Ok(Driver {
+            hub,
+            pool: self.pool,
+            poll,
+            links,
+            gates,
+            alarms,
+            life: Life::Running,
+            spin,
+            drain_timeout,
+        })
+    }
+}
+
+fn panicked() -> Error {
+    error!(Backend, "the driver's thread panicked")
+}
+
+fn supervise(mut driver: Driver) -> Result<()> {
+    let ran = catch_unwind(AssertUnwindSafe(|| driver.run())).unwrap_or_else(|_| Err(panicked()));
+    if let Err(error) = &ran {
+        tracing::error!(%error, "the driver has stopped");
+        driver.hub.update(|state| state.lose_driver(error.clone()));
+    }
+    driver.dismantle().and(ran)
+}
+
+/// Says what a back end would run on here, or why it cannot be used. It loads the back end's
+/// library; for `cuda` it opens GPU 0.
+pub fn probe(backend: Backend) -> Result<String> {
+    match backend {
+        Backend::Cuda => cuda::Device::open(0).map(|device| device.describe()),
+        Backend::Shm => {
+            let segment = shm::Segment::create(1)?;
+            shm::import(&crate::wire::encode(&vec![segment.locator()])?, &[1])?;
+            Ok("anonymous shared memory, opened through /proc".into())
+        }
+        Backend::Ucx => ucx::Worker::open(true, None).map(|worker| worker.describe()),
+        Backend::Tcp => {
+            let config = Config::default();
+            config.bind(&config.listen).map(|_| "sockets".into())
+        }
+    }
+}

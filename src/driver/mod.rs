@@ -1,0 +1,206 @@
+//! One thread for each transceiver. It carries out the core's outputs and reports what happens.
+//!
+//! Each turn does a bounded amount of work for every link, so a large transfer delays neither a
+//! small one nor a heartbeat.
+
+mod alarms;
+mod gates;
+mod launch;
+mod links;
+mod mover;
+mod paths;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use mio::{Events, Poll, Token};
+
+use self::alarms::{Alarm, Alarms};
+use self::gates::Gates;
+pub use self::launch::{Launch, probe};
+use self::links::Links;
+use crate::error::{ensure, error};
+use crate::hub::{Hub, InFlight, Report, Work};
+use crate::proto::{Input, Output, Timer};
+use crate::wire::Frame;
+use crate::{Pool, Result};
+
+/// Links' sockets take the tokens from here up, and are known by them.
+const FIRST_LINK: u64 = 3;
+const WAKER: Token = Token(0);
+const LISTENER: Token = Token(1);
+const UCX: Token = Token(2);
+
+/// How far shutdown has come.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Life {
+    Running,
+    /// Waits for failed requests' operations.
+    Draining,
+    /// Waits for peers to close their ends, until the instant.
+    Closing(Instant),
+}
+
+struct Driver {
+    hub: Arc<Hub>,
+    pool: Pool,
+    poll: Poll,
+    links: Links,
+    gates: Gates,
+    alarms: Alarms,
+    life: Life,
+    spin: Duration,
+    drain_timeout: Duration,
+}
+
+impl Driver {
+    fn run(&mut self) -> Result<()> {
+        let mut events = Events::with_capacity(256);
+        let mut worked_at = Instant::now();
+        loop {
+            let busy = self.turn();
+            let now = Instant::now();
+            if busy {
+                worked_at = now;
+            }
+            if self.has_ended(now) {
+                return Ok(());
+            }
+            let timeout = if busy {
+                Some(Duration::ZERO)
+            } else if now < worked_at + self.spin {
+                std::thread::yield_now();
+                Some(Duration::ZERO)
+            } else if self.links.arm() && self.hub.rest() {
+                self.next_alarm().map(|at| at.saturating_duration_since(now))
+            } else {
+                self.sync();
+                Some(Duration::ZERO)
+            };
+            match self.poll.poll(&mut events, timeout) {
+                Err(why) if why.kind() == std::io::ErrorKind::Interrupted => continue,
+                polled => polled.map_err(|why| error!(Backend, "cannot poll: {why}"))?,
+            }
+            events.iter().for_each(|event| self.links.notice(event));
+        }
+    }
+
+    /// Returns whether anything happened. Frames go out between the steps, because the peer's
+    /// work can overlap ours.
+    fn turn(&mut self) -> bool {
+        let mut busy = self.gates.open_fired(&mut self.links.reports);
+        busy |= self.links.read();
+        busy |= self.sync();
+        busy |= self.links.write();
+        busy |= self.links.pump();
+        // After reading, so that a pause of this process is not taken for a peer's silence.
+        self.ring_alarms();
+        busy |= self.sync();
+        busy |= self.links.write();
+        busy |= self.sync();
+        self.links.reap();
+        busy
+    }
+
+    /// Trades reports for work until the core has heard everything.
+    fn sync(&mut self) -> bool {
+        let busy = self.hub.may_have_work() || !self.links.reports.is_empty();
+        let mut again = busy;
+        while again {
+            for work in self.hub.exchange(&mut self.links.reports) {
+                self.execute(work);
+            }
+            again = !self.links.reports.is_empty();
+        }
+        busy
+    }
+
+    fn execute(&mut self, work: Work) {
+        match work {
+            Work::Core(output) => self.carry_out(output),
+            Work::Arm(timer, at) => {
+                self.alarms.set(Alarm::Core(timer), at);
+                if let Timer::Drain(attempt) = timer {
+                    self.alarms.set(Alarm::Stuck(attempt), at - self.drain_timeout / 2);
+                }
+            }
+            Work::Gate(attempt, readiness, input) => {
+                self.gates.add(attempt, readiness, input, &mut self.links.reports);
+            }
+            Work::Exit => self.life = Life::Draining,
+        }
+    }
+
+    fn carry_out(&mut self, output: Output<InFlight>) {
+        match output {
+            Output::Locate { attempt, address } => self.links.locate(attempt, address),
+            Output::Decline { address, decline } => self.links.decline(decline, address),
+            Output::ToCtx(link, message) => self.links.send(link.id, &Frame::ToCtx(message)),
+            Output::ToGen(link, message) => self.links.send(link.id, &Frame::ToGen(message)),
+            Output::Open(flow, job) => self.links.mover.open(flow, job),
+            Output::Start { flow, part, peer_tables } => {
+                self.links.mover.start(flow, part, peer_tables)
+            }
+            Output::Halt(flow) => self.links.mover.halt(flow),
+            Output::Sever(link, error) => self.links.close(link.id, error),
+            Output::Disarm(timer) => {
+                self.alarms.clear(Alarm::Core(timer));
+                match timer {
+                    Timer::Deadline(attempt) => self.gates.forget(attempt),
+                    Timer::Drain(attempt) => self.alarms.clear(Alarm::Stuck(attempt)),
+                    Timer::Forget(..) => {}
+                }
+            }
+            Output::Arm(_) | Output::Finished(_) | Output::Release(_) => {
+                unreachable!("the hub handles these itself")
+            }
+        }
+    }
+
+    fn ring_alarms(&mut self) {
+        let now = Instant::now();
+        while let Some(alarm) = self.alarms.pop_due(now) {
+            match alarm {
+                Alarm::Core(timer) => self.links.reports.push(Report::Input(Input::Expired(timer))),
+                // Only closing its link can end a chunk that the peer sits on.
+                Alarm::Stuck(attempt) => {
+                    for link in self.links.mover.stuck_links(attempt) {
+                        self.links
+                            .close(link, error!(PeerLost, "the peer left a chunk unfinished"));
+                    }
+                }
+            }
+        }
+        self.links.tick(now);
+    }
+
+    fn next_alarm(&self) -> Option<Instant> {
+        let closing = if let Life::Closing(until) = self.life { Some(until) } else { None };
+        [self.alarms.next(), self.links.next_tick(), closing].into_iter().flatten().min()
+    }
+
+    fn has_ended(&mut self, now: Instant) -> bool {
+        if self.life == Life::Draining
+            && self.hub.read(|state| state.core().open_requests().len() == 0)
+        {
+            self.life = Life::Closing(now + self.drain_timeout);
+            self.links.shut_down();
+            while self.turn() {}
+        }
+        matches!(self.life, Life::Closing(until) if until <= now || self.links.is_empty())
+    }
+
+    /// Frees what nothing can touch any more, and leaks the rest.
+    fn dismantle(self) -> Result<()> {
+        let (copying, mapped) = (!self.links.mover.is_idle(), self.links.pool_is_mapped());
+        if copying || mapped {
+            std::mem::forget(self.pool);
+        }
+        if copying {
+            self.links.abandon();
+        }
+        ensure!(!copying, Backend, "a copy could not be shown to have stopped");
+        ensure!(!mapped, PeerLost, "a peer has not unmapped the pool");
+        Ok(())
+    }
+}

@@ -1,0 +1,354 @@
+//! One link's flows. They take turns, a tile each, within a window of bytes in flight.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+
+use super::chunk::{Chunk, Step};
+use super::flow::{FlowState, Next};
+use crate::backend::{Carrier, CarrierEvent, Copier, JobId, Label};
+use crate::driver::paths::{Path, Way};
+use crate::error::{ensure, error};
+use crate::hub::Report;
+use crate::layout::{Pairing, Tile};
+use crate::proto::{Attempt, Flow, Input, Job, Link, Part, Side, Tables};
+use crate::{Error, Result, Shipment};
+
+/// The most chunks in flight on a link, however small.
+const MAX_CHUNKS: usize = 32;
+
+/// The most operations and tiles that a link deals with in one turn.
+const TURN_BUDGET: usize = 256;
+
+/// What all channels share.
+pub struct Tools {
+    pub copier: Box<dyn Copier>,
+    /// The link of each job that the copier has.
+    pub copying: HashMap<JobId, u64>,
+    pub jobs: JobId,
+    pub reports: Vec<Report>,
+}
+
+pub struct Channel {
+    link: Link,
+    side: Side,
+    peer_rank: u32,
+    pairing: Arc<Pairing>,
+    path: Path,
+    flows: HashMap<Attempt, FlowState>,
+    /// Flows that may have something to do.
+    runnable: VecDeque<Attempt>,
+    /// Flows with a tile that waits for room in the window or in staging.
+    blocked: VecDeque<Attempt>,
+    chunks: HashMap<JobId, Chunk>,
+    bytes_in_flight: u64,
+    /// Chunks not yet given to the carrier. They go in order, since a socket cannot skip one.
+    outgoing: VecDeque<JobId>,
+    events: Vec<CarrierEvent>,
+    closed: Option<Error>,
+}
+
+fn carrier(path: &mut Path) -> Option<&mut dyn Carrier> {
+    match &mut path.way {
+        Way::Carried(carrier, _) => Some(carrier.as_mut()),
+        Way::Idle | Way::Mapped(_) => None,
+    }
+}
+
+impl Channel {
+    pub fn new(id: u64, side: Side, peer_rank: u32, pairing: Pairing, path: Path) -> Self {
+        Self {
+            link: Link { id, streamed: !matches!(path.way, Way::Mapped(_)) },
+            side,
+            peer_rank,
+            pairing: Arc::new(pairing),
+            path,
+            flows: HashMap::new(),
+            runnable: VecDeque::new(),
+            blocked: VecDeque::new(),
+            chunks: HashMap::new(),
+            bytes_in_flight: 0,
+            outgoing: VecDeque::new(),
+            events: Vec::new(),
+            closed: None,
+        }
+    }
+
+    pub fn link(&self) -> Link {
+        self.link
+    }
+
+    pub fn has_flows(&self) -> bool {
+        !self.flows.is_empty()
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.chunks.is_empty()
+    }
+
+    pub fn is_spent(&self) -> bool {
+        self.closed.is_some() && !self.has_flows() && self.is_idle()
+    }
+
+    pub fn carries(&self, attempt: Attempt) -> bool {
+        self.chunks.values().any(|chunk| chunk.owner == Some(attempt) && chunk.is_with_carrier())
+    }
+
+    pub fn open(&mut self, attempt: Attempt, job: Job) {
+        self.flows.insert(attempt, FlowState::new(job, self.closed.clone()));
+    }
+
+    pub fn start(&mut self, attempt: Attempt, part: Part, peer_tables: Option<Arc<Tables>>) {
+        if let Some(flow) = self.flows.get_mut(&attempt) {
+            flow.push(part, peer_tables);
+            self.wake(attempt);
+        }
+    }
+
+    pub fn halt(&mut self, attempt: Attempt) {
+        if let Some(flow) = self.flows.get_mut(&attempt) {
+            flow.halted = true;
+            self.fail(attempt, &error!(Cancelled, "the request has failed"));
+        }
+    }
+
+    pub fn close(&mut self, error: &Error) {
+        self.closed = Some(error.clone());
+        for attempt in self.flows.keys().copied().collect::<Vec<_>>() {
+            self.fail(attempt, error);
+        }
+        if let Some(carrier) = carrier(&mut self.path) {
+            carrier.sever();
+        }
+    }
+
+    fn wake(&mut self, attempt: Attempt) {
+        if let Some(flow) = self.flows.get_mut(&attempt)
+            && !std::mem::replace(&mut flow.runnable, true)
+        {
+            self.runnable.push_back(attempt);
+        }
+    }
+
+    /// Starts nothing more for a flow, and disowns each chunk that can be kept off its blocks.
+    fn fail(&mut self, attempt: Attempt, error: &Error) {
+        let Some(flow) = self.flows.get_mut(&attempt) else { return };
+        flow.fail(error);
+        for (&job, chunk) in self.chunks.iter_mut().filter(|(_, it)| it.owner == Some(attempt)) {
+            chunk.skip_the_rest();
+            let let_go =
+                chunk.is_with_carrier() && carrier(&mut self.path).is_some_and(|it| it.let_go(job));
+            if let_go || chunk.running.is_none() || (chunk.is_with_carrier() && chunk.is_staged()) {
+                chunk.owner = None;
+                flow.chunks -= 1;
+            }
+        }
+        self.discard_arrivals(attempt);
+        self.wake(attempt);
+    }
+
+    fn discard_arrivals(&mut self, attempt: Attempt) {
+        if let Some((flow, carrier)) = self.flows.get_mut(&attempt).zip(carrier(&mut self.path)) {
+            for index in std::mem::take(&mut flow.arrivals).into_keys() {
+                carrier.discard(Label { attempt, index });
+            }
+        }
+    }
+
+    /// Returns whether anything happened. After an error the link must be closed.
+    pub fn pump(&mut self, tools: &mut Tools) -> Result<bool> {
+        let heard = self.hear_carrier(tools);
+        let mut busy = false;
+        for _ in 0..TURN_BUDGET {
+            if let Some(attempt) = self.runnable.pop_front() {
+                self.flows.entry(attempt).and_modify(|flow| flow.runnable = false);
+                self.advance(attempt, tools);
+            } else if !self.start_blocked(tools) {
+                break;
+            }
+            busy = true;
+        }
+        busy |= self.send_outgoing(tools);
+        Ok(heard? || busy)
+    }
+
+    fn hear_carrier(&mut self, tools: &mut Tools) -> Result<bool> {
+        let mut events = std::mem::take(&mut self.events);
+        if let Some(carrier) = carrier(&mut self.path) {
+            carrier.poll(&mut events);
+        }
+        let mut heard = Ok(!events.is_empty());
+        for event in events.drain(..) {
+            let result = match event {
+                CarrierEvent::Arrived { label, bytes } => self.arrived(label, bytes),
+                CarrierEvent::Ended { job, result } => {
+                    self.step_ended(job, result.map(|()| 0), tools);
+                    Ok(())
+                }
+                CarrierEvent::Broken(error) => Err(error),
+            };
+            heard = result.and(heard);
+        }
+        self.events = events;
+        heard
+    }
+
+    fn arrived(&mut self, label: Label, bytes: u64) -> Result<()> {
+        let flow = self.flows.get_mut(&label.attempt);
+        match flow.filter(|flow| self.side == Side::Gen && !flow.has_failed()) {
+            Some(flow) => {
+                let fresh = label.index >= flow.next_chunk
+                    && flow.arrivals.insert(label.index, bytes).is_none();
+                ensure!(fresh, Protocol, "a chunk came twice");
+                self.wake(label.attempt);
+            }
+            None => carrier(&mut self.path).into_iter().for_each(|carrier| carrier.discard(label)),
+        }
+        Ok(())
+    }
+
+    /// Ends a flow's operation if it can, or else queues the flow's next tile.
+    fn advance(&mut self, attempt: Attempt, tools: &mut Tools) {
+        let Some(flow) = self.flows.get_mut(&attempt) else { return };
+        let has_steps = self.side == Side::Gen || self.link.streamed || self.path.checksums;
+        match flow.next(&self.pairing, self.side, has_steps.then_some(self.path.tile_bytes)) {
+            Next::Nothing if flow.is_over() => drop(self.flows.remove(&attempt)),
+            Next::Nothing => {}
+            Next::Tile(tile) => {
+                flow.put_back = Some(tile);
+                let awaits_peer = self.side == Side::Gen
+                    && self.link.streamed
+                    && !flow.arrivals.contains_key(&flow.next_chunk);
+                if !awaits_peer && !std::mem::replace(&mut flow.blocked, true) {
+                    self.blocked.push_back(attempt);
+                }
+            }
+            Next::Ended { index, result, last } => {
+                let (whole, bytes) = (last && result.is_ok(), flow.bytes);
+                if let Some(backend) = self.path.backend.filter(|_| whole && bytes > 0) {
+                    tools.reports.push(Report::Moved(
+                        attempt,
+                        Shipment { rank: self.peer_rank, backend, bytes },
+                    ));
+                }
+                let flow = Flow { attempt, link: self.link };
+                tools.reports.push(Report::Input(Input::Ended { flow, index, result }));
+                if whole {
+                    self.discard_arrivals(attempt);
+                    self.flows.remove(&attempt);
+                } else {
+                    self.wake(attempt);
+                }
+            }
+        }
+    }
+
+    /// Starts the tile that has waited longest. Returns false if there is none, or no room.
+    fn start_blocked(&mut self, tools: &mut Tools) -> bool {
+        let has_room =
+            self.chunks.len() < MAX_CHUNKS && self.bytes_in_flight <= 2 * self.path.tile_bytes;
+        let Some(&attempt) = self.blocked.front().filter(|_| has_room) else { return false };
+        let flow = self.flows.get_mut(&attempt).filter(|flow| !flow.has_failed());
+        if let Some(tile) = flow.and_then(|flow| flow.put_back.take())
+            && !self.launch(attempt, tile, tools)
+        {
+            return false;
+        }
+        self.blocked.pop_front();
+        self.flows.entry(attempt).and_modify(|flow| flow.blocked = false);
+        self.wake(attempt);
+        true
+    }
+
+    /// Returns false if the tile must wait for staging memory.
+    fn launch(&mut self, attempt: Attempt, tile: Tile, tools: &mut Tools) -> bool {
+        let Some(flow) = self.flows.get_mut(&attempt) else { return true };
+        let label = Label { attempt: flow.label(), index: flow.next_chunk };
+        if flow.arrivals.get(&label.index).is_some_and(|&bytes| bytes != tile.bytes()) {
+            self.fail(attempt, &error!(Protocol, "a chunk's size is not the plan's"));
+            return true;
+        }
+        let chunk = match Chunk::new(attempt, label, tile, self.side, &self.path) {
+            Ok(chunk) => chunk,
+            Err(tile) => {
+                flow.put_back = Some(tile);
+                return false;
+            }
+        };
+        flow.arrivals.remove(&label.index);
+        flow.next_chunk += 1;
+        flow.chunks += 1;
+        tools.jobs += 1;
+        self.bytes_in_flight += chunk.bytes;
+        self.chunks.insert(tools.jobs, chunk);
+        if self.side == Side::Ctx && self.link.streamed {
+            self.outgoing.push_back(tools.jobs);
+        }
+        self.run_next_step(tools.jobs, tools);
+        true
+    }
+
+    fn run_next_step(&mut self, job: JobId, tools: &mut Tools) {
+        let Some(chunk) = self.chunks.get_mut(&job) else { return };
+        match chunk.next_step() {
+            None => self.retire(job),
+            Some(Step::Send) => {}
+            Some(Step::Receive) => {
+                chunk.begin_step();
+                let Some(carrier) = carrier(&mut self.path) else { return };
+                // SAFETY: the pieces are the chunk's staging memory, or wanted bytes of blocks that
+                // the core holds until this chunk's operation ends, and that no other tile covers.
+                unsafe { carrier.accept(job, chunk.label, chunk.pieces()) };
+            }
+            Some(Step::Run(task)) => {
+                chunk.begin_step();
+                // SAFETY: the plan keeps the tile inside the pool and the channel's mapping. The
+                // chunk keeps the channel, its staging memory and its operation alive.
+                match unsafe { tools.copier.start(job, task, &chunk.tile) } {
+                    Ok(()) => drop(tools.copying.insert(job, self.link.id)),
+                    Err(error) => self.step_ended(job, Err(error), tools),
+                }
+            }
+        }
+    }
+
+    fn send_outgoing(&mut self, tools: &mut Tools) -> bool {
+        let waiting = self.outgoing.len();
+        while let Some(&job) = self.outgoing.front() {
+            match self.chunks.get_mut(&job) {
+                Some(chunk) if chunk.running.is_some() => break,
+                Some(chunk) if chunk.next_step() == Some(Step::Send) => {
+                    chunk.begin_step();
+                    let Some(carrier) = carrier(&mut self.path) else { break };
+                    // SAFETY: the pieces are the chunk's staging memory, or blocks that the core
+                    // holds until this chunk's operation ends.
+                    unsafe { carrier.send(job, chunk.label, chunk.pieces()) };
+                }
+                _ => self.run_next_step(job, tools),
+            }
+            self.outgoing.pop_front();
+        }
+        self.outgoing.len() < waiting
+    }
+
+    pub fn step_ended(&mut self, job: JobId, result: Result<u64>, tools: &mut Tools) {
+        let Some(chunk) = self.chunks.get_mut(&job) else { return };
+        chunk.running = None;
+        match (chunk.owner, result) {
+            (Some(attempt), Ok(digest)) => {
+                self.flows.entry(attempt).and_modify(|flow| flow.add_digest(digest));
+            }
+            (Some(attempt), Err(error)) => self.fail(attempt, &error),
+            (None, _) => {}
+        }
+        self.run_next_step(job, tools);
+    }
+
+    fn retire(&mut self, job: JobId) {
+        let Some(chunk) = self.chunks.remove(&job) else { return };
+        self.bytes_in_flight -= chunk.bytes;
+        if let Some(attempt) = chunk.owner {
+            self.flows.entry(attempt).and_modify(|flow| flow.chunks -= 1);
+            self.wake(attempt);
+        }
+    }
+}

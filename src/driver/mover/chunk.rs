@@ -1,0 +1,102 @@
+//! A tile on its way, and the steps that it has left.
+
+use crate::backend::staging::Staged;
+use crate::backend::{Label, Pieces, Task};
+use crate::driver::paths::{Path, Way};
+use crate::layout::{End, Tile};
+use crate::proto::{Attempt, Side};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Step {
+    Run(Task),
+    Send,
+    Receive,
+}
+
+pub struct Chunk {
+    /// The local request, until the chunk is known to touch its blocks no more.
+    pub owner: Option<Attempt>,
+    pub label: Label,
+    pub tile: Tile,
+    pub bytes: u64,
+    staged: Option<Staged>,
+    /// In reverse order.
+    steps: Vec<Step>,
+    /// The step that a back end is running.
+    pub running: Option<Step>,
+}
+
+impl Chunk {
+    /// Hands the tile back if it needs staging memory and none is free.
+    pub fn new(
+        owner: Attempt,
+        label: Label,
+        mut tile: Tile,
+        side: Side,
+        path: &Path,
+    ) -> Result<Self, Tile> {
+        let bytes = tile.bytes();
+        let (ours, far) =
+            if side == Side::Ctx { (End::Src, End::Dst) } else { (End::Dst, End::Src) };
+        let mut staged = None;
+        if let Way::Carried(carrier, arena) = &path.way {
+            tile.pack(far, 0);
+            let runs = || tile.all_runs().map(|runs| runs.count()).sum::<u64>();
+            if !(path.may_go_direct && bytes / runs() >= carrier.direct_from()) {
+                let Some(buffer) = arena.take(bytes) else { return Err(tile) };
+                tile.pack(far, buffer.address());
+                staged = Some(buffer);
+            }
+        }
+        let carried = matches!(path.way, Way::Carried(..));
+        let digest = path.checksums.then_some(Step::Run(Task::Digest(ours)));
+        let copies = staged.is_some() || (!carried && side == Side::Gen);
+        let copy = copies.then_some(Step::Run(Task::Copy));
+        let steps = match side {
+            Side::Ctx => [digest, copy, carried.then_some(Step::Send)],
+            Side::Gen => [carried.then_some(Step::Receive), copy, digest],
+        };
+        let steps = steps.into_iter().flatten().rev().collect();
+        Ok(Self { owner: Some(owner), label, tile, bytes, staged, steps, running: None })
+    }
+
+    pub fn next_step(&self) -> Option<Step> {
+        self.steps.last().copied()
+    }
+
+    pub fn begin_step(&mut self) {
+        self.running = self.steps.pop();
+    }
+
+    pub fn skip_the_rest(&mut self) {
+        self.steps.clear();
+    }
+
+    pub fn is_with_carrier(&self) -> bool {
+        matches!(self.running, Some(Step::Send | Step::Receive))
+    }
+
+    pub fn is_staged(&self) -> bool {
+        self.staged.is_some()
+    }
+
+    /// The memory that the carrier reads or writes.
+    pub fn pieces(&self) -> Pieces {
+        if let Some(staged) = &self.staged {
+            return staged.pieces();
+        }
+        let mut pieces: Vec<(u64, usize)> = Vec::new();
+        for runs in self.tile.all_runs() {
+            runs.for_each(|src, dst| {
+                let address = if self.tile.packed() == Some(End::Dst) { src } else { dst };
+                match pieces.last_mut() {
+                    Some(last) if last.0 + last.1 as u64 == address => {
+                        last.1 += runs.bytes as usize
+                    }
+                    _ => pieces.push((address, runs.bytes as usize)),
+                }
+            });
+        }
+        Pieces { runs: pieces, on_device: false }
+    }
+}

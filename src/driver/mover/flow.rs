@@ -1,0 +1,134 @@
+//! One flow's operations, run one after another.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use crate::layout::{Pairing, Plan, Tile, Tiles};
+use crate::proto::{Attempt, Job, Part, Side, Tables};
+use crate::{Error, Result};
+
+/// What a flow can do next.
+pub enum Next {
+    /// Its operation has this tile left to start.
+    Tile(Tile),
+    /// Its operation `index` has ended.
+    Ended {
+        index: u32,
+        result: Result<u64>,
+        last: bool,
+    },
+    Nothing,
+}
+
+pub struct FlowState {
+    job: Job,
+    peer_tables: Option<Arc<Tables>>,
+    plan: Option<Plan>,
+    /// The operations that have not ended. The first is running if there are `tiles`.
+    parts: VecDeque<Part>,
+    index: u32,
+    tiles: Option<Tiles>,
+    digest: u64,
+    /// Ends every operation from now on.
+    error: Option<Error>,
+    /// A tile that was cut and could not start.
+    pub put_back: Option<Tile>,
+    /// Chunks that may touch the pool.
+    pub chunks: usize,
+    pub next_chunk: u64,
+    /// The sizes of the chunks that the peer holds out, by index.
+    pub arrivals: BTreeMap<u64, u64>,
+    pub bytes: u64,
+    pub halted: bool,
+    /// Whether it is in each of its channel's queues.
+    pub runnable: bool,
+    pub blocked: bool,
+}
+
+impl FlowState {
+    pub fn new(job: Job, error: Option<Error>) -> Self {
+        Self {
+            job,
+            peer_tables: None,
+            plan: None,
+            parts: VecDeque::new(),
+            index: 0,
+            tiles: None,
+            digest: 0,
+            error,
+            put_back: None,
+            chunks: 0,
+            next_chunk: 0,
+            arrivals: BTreeMap::new(),
+            bytes: 0,
+            halted: false,
+            runnable: false,
+            blocked: false,
+        }
+    }
+
+    pub fn label(&self) -> Attempt {
+        self.job.label
+    }
+
+    pub fn push(&mut self, part: Part, peer_tables: Option<Arc<Tables>>) {
+        self.parts.push_back(part);
+        self.peer_tables = self.peer_tables.take().or(peer_tables);
+    }
+
+    pub fn fail(&mut self, error: &Error) {
+        self.error.get_or_insert_with(|| error.clone());
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.error.is_some()
+    }
+
+    pub fn add_digest(&mut self, digest: u64) {
+        self.digest = self.digest.wrapping_add(digest);
+    }
+
+    /// Whether the core will neither start nor wait for anything more.
+    pub fn is_over(&self) -> bool {
+        self.halted && self.parts.is_empty()
+    }
+
+    /// With no `tile_bytes`, an operation is planned and counted, and has nothing to run.
+    pub fn next(&mut self, pairing: &Arc<Pairing>, side: Side, tile_bytes: Option<u64>) -> Next {
+        let Some(part) = self.parts.front().cloned() else { return Next::Nothing };
+        if self.error.is_none() && self.tiles.is_none() {
+            match self.plan(pairing, side, &part) {
+                Ok(tiles) => self.tiles = Some(tiles),
+                Err(error) => self.error = Some(error),
+            }
+        }
+        let cut = || self.tiles.as_mut()?.cut(tile_bytes?);
+        if self.error.is_none()
+            && let Some(tile) = self.put_back.take().or_else(cut)
+        {
+            return Next::Tile(tile);
+        }
+        if self.chunks > 0 {
+            return Next::Nothing;
+        }
+        self.parts.pop_front();
+        self.tiles = None;
+        self.index += 1;
+        let result = self.error.clone().map_or(Ok(std::mem::take(&mut self.digest)), Err);
+        Next::Ended { index: self.index - 1, result, last: part == Part::ALL }
+    }
+
+    fn plan(&mut self, pairing: &Arc<Pairing>, side: Side, part: &Part) -> Result<Tiles> {
+        let plan = match &mut self.plan {
+            Some(plan) => plan,
+            none => {
+                let (ours, theirs) = (Some(self.job.tables.clone()), self.peer_tables.take());
+                let (src, dst) = if side == Side::Ctx { (ours, theirs) } else { (theirs, ours) };
+                none.insert(Plan::new(pairing.clone(), self.job.want.clone(), src, dst)?)
+            }
+        };
+        let tiles = plan.advance(part)?;
+        self.bytes += tiles.bytes();
+        Ok(tiles)
+    }
+}

@@ -1,0 +1,353 @@
+//! The core, and the slots in which its final states wait for their handles.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use crate::config::FOREVER;
+use crate::limits::TICKET_HISTORY;
+use crate::observe::{LinkStatus, Metrics, RequestStatus, Shipment, Status};
+use crate::pool::Hold;
+use crate::proto::{
+    Attempt, Aux, Core, Finished, Input, Output, RequestId, Seat, Setup, Side, Stage, Submission,
+    Timer,
+};
+use crate::{Cause, Config, Error, Readiness, Result};
+
+/// Blocks that the core holds. Only the core's own outputs give them back: one that is merely
+/// dropped may still be under a copy, so it keeps its blocks and their memory for good.
+#[derive(Debug)]
+pub struct InFlight(Option<Arc<Hold>>);
+
+impl InFlight {
+    fn into_quiet(mut self) -> Option<Arc<Hold>> {
+        self.0.take()
+    }
+}
+
+impl Drop for InFlight {
+    fn drop(&mut self) {
+        std::mem::forget(self.0.take());
+    }
+}
+
+/// For the driver, in order.
+#[derive(Debug)]
+pub enum Work {
+    /// Any output but those that the hub handles: `Arm`, `Finished` and `Release`.
+    Core(Output<InFlight>),
+    Arm(Timer, Instant),
+    /// Apply the input after this event, and after the attempt's earlier ones.
+    Gate(Attempt, Option<Readiness>, Input),
+    /// Close every link and end the thread, once no request is open.
+    Exit,
+}
+
+/// From the driver, in order.
+#[derive(Debug)]
+pub enum Report {
+    Input(Input),
+    Moved(Attempt, Shipment),
+    LinkUp(u64, LinkStatus),
+    Closed(u64, Cause),
+}
+
+/// A request's final state, with all that its handle gets.
+#[derive(Debug)]
+pub struct Ending {
+    pub result: Result<Option<Arc<Aux>>>,
+    /// Absent if the blocks are in quarantine.
+    pub hold: Option<Arc<Hold>>,
+    pub shipments: Vec<Shipment>,
+}
+
+struct Slot {
+    side: Side,
+    id: RequestId,
+    submitted: Instant,
+    timeout: Duration,
+    span: tracing::Span,
+    shipments: Vec<Shipment>,
+    /// An event has been waited for, so later inputs must queue behind it.
+    gated: bool,
+    abandoned: bool,
+    task: Option<Waker>,
+    ending: Option<Ending>,
+}
+
+pub struct State {
+    core: Core<InFlight>,
+    slots: HashMap<Attempt, Slot>,
+    /// By side, the requests that have ended and that neither a poll nor a handle has reported.
+    unreported: [BTreeSet<Attempt>; 2],
+    /// Open requests that a task or a bounded wait is waiting on.
+    awaited: BTreeSet<Attempt>,
+    links: BTreeMap<u64, LinkStatus>,
+    metrics: Metrics,
+    /// Counts what a waiting thread may care about, besides what the core itself counts.
+    events: u64,
+    default_timeout: Duration,
+    drain_timeout: Duration,
+    pub(super) work: Vec<Work>,
+    pub(super) woken: Vec<Waker>,
+    pub(super) waiters: usize,
+    pub(super) driver_asleep: bool,
+}
+
+impl State {
+    pub(super) fn new(seat: Seat, config: &Config) -> Self {
+        let (max_requests, max_parked) = (config.max_requests, config.max_unclaimed_asks);
+        Self {
+            core: Core::new(Setup { seat, max_requests, max_parked, history: TICKET_HISTORY }),
+            slots: HashMap::new(),
+            unreported: Default::default(),
+            awaited: BTreeSet::new(),
+            links: BTreeMap::new(),
+            metrics: Metrics::default(),
+            events: 0,
+            default_timeout: config.kv_transfer_timeout,
+            drain_timeout: config.drain_timeout,
+            work: Vec::new(),
+            woken: Vec::new(),
+            waiters: 0,
+            driver_asleep: false,
+        }
+    }
+
+    pub fn core(&self) -> &Core<InFlight> {
+        &self.core
+    }
+
+    /// Differs whenever a waiting thread should look again.
+    pub(super) fn outline(&self) -> (u64, usize) {
+        (self.events, self.core.closing())
+    }
+
+    /// Opens a request, or hands its blocks back.
+    pub fn submit(
+        &mut self,
+        submission: Submission,
+        hold: Arc<Hold>,
+        timeout: Option<Duration>,
+    ) -> Result<Attempt, (Error, Option<Arc<Hold>>)> {
+        let (side, id) = submission.key();
+        let (tokens, mut outputs) = (hold.tokens, Vec::new());
+        let submitted = self.core.submit(submission, InFlight(Some(hold)), &mut outputs);
+        let attempt = submitted.map_err(|(error, lease)| (error, lease.into_quiet()))?;
+        let span = tracing::info_span!("kv_transfer", ?side, id, attempt = attempt.0, tokens);
+        let slot = Slot {
+            side,
+            id,
+            submitted: Instant::now(),
+            timeout: timeout.unwrap_or(self.default_timeout).min(FOREVER),
+            span,
+            shipments: Vec::new(),
+            gated: false,
+            abandoned: false,
+            task: None,
+            ending: None,
+        };
+        self.slots.insert(attempt, slot);
+        self.metrics.side(side).open += 1;
+        self.route(outputs);
+        Ok(attempt)
+    }
+
+    pub fn count_refusal(&mut self, side: Side, cause: Cause) {
+        *self.metrics.side(side).refused.entry(cause).or_default() += 1;
+    }
+
+    pub fn step(&mut self, input: Input) {
+        let (mut outputs, parked) = (Vec::new(), self.core.parked());
+        let may_swap_parked = matches!(input, Input::FromGen(..)) && parked > 0;
+        let stops = matches!(input, Input::Stop(_));
+        self.core.step(input, &mut outputs);
+        self.events += u64::from(stops || may_swap_parked || self.core.parked() != parked);
+        self.route(outputs);
+    }
+
+    /// Steps once an event has fired, and not before the attempt's earlier events.
+    pub fn step_after(&mut self, attempt: Attempt, readiness: Option<Readiness>, input: Input) {
+        let Some(slot) = self.slots.get_mut(&attempt).filter(|slot| slot.ending.is_none()) else {
+            return;
+        };
+        slot.gated |= readiness.is_some();
+        if slot.gated {
+            self.work.push(Work::Gate(attempt, readiness, input));
+        } else {
+            self.step(input);
+        }
+    }
+
+    /// Fails every request, and tells the driver to end once they have drained.
+    pub fn shut_down(&mut self) {
+        self.step(Input::Stop(Error::new(Cause::ShutDown, "the transceiver was shut down")));
+        self.work.push(Work::Exit);
+    }
+
+    /// The driver is gone, so no operation will be heard from again.
+    pub fn lose_driver(&mut self, error: Error) {
+        self.step(Input::Stop(error));
+        for attempt in self.core.open_requests().map(|open| open.attempt).collect::<Vec<_>>() {
+            self.step(Input::Expired(Timer::Drain(attempt)));
+        }
+        self.links.clear();
+    }
+
+    pub(super) fn hear(&mut self, report: Report) {
+        match report {
+            Report::Input(input) => self.step(input),
+            Report::Moved(attempt, shipment) => {
+                if let Some(slot) = self.slots.get_mut(&attempt) {
+                    let Shipment { rank, backend, bytes } = shipment;
+                    tracing::debug!(parent: &slot.span, rank, %backend, bytes, "moved");
+                    slot.shipments.push(shipment);
+                }
+            }
+            Report::LinkUp(link, status) => drop(self.links.insert(link, status)),
+            Report::Closed(link, cause) => {
+                self.links.remove(&link);
+                *self.metrics.closed_connections.entry(cause).or_default() += 1;
+            }
+        }
+    }
+
+    fn route(&mut self, outputs: Vec<Output<InFlight>>) {
+        for output in outputs {
+            match output {
+                Output::Finished(finished) => self.finish(finished),
+                Output::Release(lease) => drop(lease.into_quiet()),
+                Output::Arm(timer) => self.work.push(Work::Arm(timer, self.expiry(timer))),
+                other => self.work.push(Work::Core(other)),
+            }
+        }
+    }
+
+    fn expiry(&self, timer: Timer) -> Instant {
+        match timer {
+            Timer::Deadline(attempt) if let Some(slot) = self.slots.get(&attempt) => {
+                slot.submitted + slot.timeout
+            }
+            Timer::Deadline(_) | Timer::Forget(..) => Instant::now() + self.default_timeout,
+            Timer::Drain(_) => Instant::now() + self.drain_timeout,
+        }
+    }
+
+    fn finish(&mut self, Finished { attempt, side, result, lease, .. }: Finished<InFlight>) {
+        let hold = lease.and_then(InFlight::into_quiet);
+        self.events += 1;
+        self.awaited.remove(&attempt);
+        let Some(slot) = self.slots.get_mut(&attempt) else { return };
+        let (metrics, elapsed) = (self.metrics.side(side), slot.submitted.elapsed());
+        let span = std::mem::replace(&mut slot.span, tracing::Span::none());
+        let mut shipments = std::mem::take(&mut slot.shipments);
+        shipments.sort_by_key(|shipment| shipment.rank);
+        metrics.open -= 1;
+        match &result {
+            Ok(_) => {
+                let bytes = shipments.iter().map(|shipment| shipment.bytes).sum::<u64>();
+                metrics.completed += 1;
+                metrics.bytes += bytes;
+                metrics.latency.record(elapsed);
+                tracing::debug!(parent: &span, bytes, ?elapsed, "completed");
+            }
+            Err(error) => {
+                *metrics.failed.entry(error.cause()).or_default() += 1;
+                tracing::warn!(parent: &span, %error, ?elapsed, "failed");
+            }
+        }
+        if slot.abandoned {
+            self.slots.remove(&attempt);
+        } else {
+            slot.ending = Some(Ending { result, hold, shipments });
+            self.woken.extend(slot.task.take());
+            self.unreported[side as usize].insert(attempt);
+        }
+    }
+
+    pub fn ending(&self, attempt: Attempt) -> Option<&Ending> {
+        self.slots.get(&attempt)?.ending.as_ref()
+    }
+
+    /// Whether the request has ended on this rank, whatever the team makes of it.
+    pub fn ended_here(&self, attempt: Attempt) -> bool {
+        self.core.stage(attempt).is_none_or(|stage| stage == Stage::Voting)
+    }
+
+    /// Takes a request's final state, if it has one. It is then gone from here.
+    pub fn take(&mut self, attempt: Attempt) -> Option<Ending> {
+        self.ending(attempt)?;
+        let slot = self.slots.remove(&attempt)?;
+        self.unreported[slot.side as usize].remove(&attempt);
+        // A poll that counted on this request should count again.
+        self.events += u64::from(self.waiters > 0);
+        slot.ending
+    }
+
+    /// Notes that somebody waits for an open request, and which task to wake, if any.
+    pub fn watch(&mut self, attempt: Attempt, task: Option<Waker>) {
+        if let Some(slot) = self.slots.get_mut(&attempt).filter(|slot| slot.ending.is_none()) {
+            slot.task = task;
+            self.events += u64::from(self.awaited.insert(attempt) && self.waiters > 0);
+        }
+    }
+
+    pub fn awaited(&self) -> &BTreeSet<Attempt> {
+        &self.awaited
+    }
+
+    /// The handle is gone. Returns a final state that it left behind.
+    pub fn abandon(&mut self, attempt: Attempt) -> Option<Ending> {
+        if let Some(slot) = self.slots.get_mut(&attempt).filter(|slot| slot.ending.is_none()) {
+            slot.abandoned = true;
+            self.step(Input::Abandon(attempt));
+        }
+        self.take(attempt)
+    }
+
+    /// How many more of a side's requests must end before `wanted` of them, or all, await a poll.
+    pub fn short_of(&self, side: Side, wanted: usize) -> u64 {
+        let metrics = if side == Side::Ctx { &self.metrics.sends } else { &self.metrics.receives };
+        metrics.open.min(wanted.saturating_sub(self.unreported[side as usize].len()) as u64)
+    }
+
+    /// The requests that have ended since the last poll, each with its error if it failed.
+    pub fn report(&mut self, side: Side) -> Vec<(RequestId, Option<Error>)> {
+        let attempts = std::mem::take(&mut self.unreported[side as usize]);
+        let entry = |attempt| {
+            let slot = self.slots.get(&attempt)?;
+            Some((slot.id, slot.ending.as_ref()?.result.as_ref().err().cloned()))
+        };
+        attempts.into_iter().filter_map(entry).collect()
+    }
+
+    fn quarantined(&self) -> impl Iterator<Item = (u32, u32)> {
+        self.core.quarantined().flat_map(|lease| &lease.0).flat_map(|hold| hold.blocks())
+    }
+
+    pub fn status(&self) -> Status {
+        let requests = self.core.open_requests().map(|open| RequestStatus {
+            id: open.id,
+            side: open.side,
+            age: self.slots.get(&open.attempt).map_or(Duration::ZERO, |it| it.submitted.elapsed()),
+            waits_for: open.describe(),
+        });
+        Status {
+            stopped: self.core.stopped().map(Error::to_string),
+            requests: requests.collect(),
+            links: self.links.values().cloned().collect(),
+            quarantined: self.quarantined().collect(),
+        }
+    }
+
+    /// Everything but the pool's usage.
+    pub fn metrics(&self) -> Metrics {
+        Metrics {
+            quarantined_blocks: self.quarantined().count() as u64,
+            unclaimed: self.core.parked() as u64,
+            links: self.links.len() as u64,
+            ..self.metrics.clone()
+        }
+    }
+}

@@ -1,0 +1,8 @@
+//! What operators see: a status dump, and counters.
+#![forbid(unsafe_code)]
+
+mod metrics;
+mod status;
+
+pub use metrics::{Histogram, Metrics, SideMetrics};
+pub use status::{LinkStatus, RequestStatus, Shipment, Status};

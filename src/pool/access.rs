@@ -1,0 +1,145 @@
+//! Moves values between a request's blocks and dense arrays on the host.
+
+use std::ops::Range;
+
+use super::Hold;
+use crate::backend::host;
+use crate::error::{ensure, error};
+use crate::layout::{Buffer, End, Lane, Place, Span, Tile};
+use crate::limits::MAX_HEAD_BYTES;
+use crate::{Result, Role};
+
+/// The tokens that a hold keeps of one buffer, among some that the caller names.
+struct Selection {
+    tile: Tile,
+    tokens: Range<u32>,
+    row: usize,
+}
+
+impl Selection {
+    fn dense_bytes(&self) -> usize {
+        self.tile.lanes().len() * self.tokens.len() * self.row
+    }
+
+    /// Where each stretch of the packed tile lies in the caller's array, in order.
+    fn stretches(&self) -> impl Iterator<Item = Range<usize>> {
+        (0..self.tile.lanes().len()).flat_map(move |head| {
+            self.tile.spans().iter().map(move |span| {
+                let first = head * self.tokens.len() + (span.position - self.tokens.start) as usize;
+                first * self.row..(first + span.tokens as usize) * self.row
+            })
+        })
+    }
+
+    fn is_dense(&self) -> bool {
+        self.tile.bytes() == self.dense_bytes() as u64
+    }
+}
+
+impl Hold {
+    /// # Safety
+    /// Nothing else may use these tokens of this buffer meanwhile.
+    pub unsafe fn write(
+        &self,
+        layer: u32,
+        role: Role,
+        tokens: Option<Range<u32>>,
+        values: &[u8],
+    ) -> Result<()> {
+        let selection = self.select(layer, role, tokens)?;
+        let (have, need) = (values.len(), selection.dense_bytes());
+        ensure!(have == need, InvalidInput, "layer {layer} {role} takes {need} bytes, not {have}");
+        let kept: Vec<u8>;
+        let packed = if selection.is_dense() {
+            values
+        } else {
+            kept = selection.stretches().map(|range| &values[range]).collect::<Vec<_>>().concat();
+            &kept
+        };
+        // SAFETY: `packed` has the tile's size, and the caller rules out other users of the blocks.
+        unsafe { self.exchange(selection.tile, End::Src, packed.as_ptr() as u64) }
+    }
+
+    /// # Safety
+    /// Nothing may write the blocks meanwhile.
+    pub unsafe fn read(&self, layer: u32, role: Role) -> Result<Vec<u8>> {
+        let selection = self.select(layer, role, None)?;
+        let mut packed = vec![0; selection.tile.bytes() as usize];
+        // SAFETY: `packed` has the tile's size, and the caller rules out writers.
+        unsafe { self.exchange(selection.tile.clone(), End::Dst, packed.as_mut_ptr() as u64) }?;
+        if selection.is_dense() {
+            return Ok(packed);
+        }
+        let (mut values, mut rest) = (vec![0; selection.dense_bytes()], &packed[..]);
+        for range in selection.stretches() {
+            let (stretch, later) = rest.split_at(range.len());
+            values[range].copy_from_slice(stretch);
+            rest = later;
+        }
+        Ok(values)
+    }
+
+    /// # Safety
+    /// `array` must be host memory of the tile's size, fit to be its `end`.
+    unsafe fn exchange(&self, mut tile: Tile, end: End, array: u64) -> Result<()> {
+        match self.pool.device() {
+            _ if tile.spans().is_empty() => {}
+            // SAFETY: the tile's other end is inside the pool.
+            Some(device) => unsafe { device.exchange(tile, end, array) }?,
+            None => {
+                tile.pack(end, array);
+                // SAFETY: the tile's other end is inside the pool.
+                unsafe { host::copy(&tile) };
+            }
+        }
+        Ok(())
+    }
+
+    /// A tile with a lane for each head, and the pool at both of its ends.
+    fn select(&self, layer: u32, role: Role, tokens: Option<Range<u32>>) -> Result<Selection> {
+        let layout = self.pool.layout();
+        let missing = || error!(InvalidInput, "this rank does not hold layer {layer} {role}");
+        let buffer = layout.buffer(layer, role).ok_or_else(missing)?;
+        let extent = layout.group_of(buffer).extent(self.tokens);
+        let tokens = tokens.unwrap_or(0..extent);
+        let fits = tokens.start <= tokens.end && tokens.end <= extent;
+        ensure!(fits, InvalidInput, "{buffer} has no tokens {tokens:?}, only 0..{extent}");
+        let base = self.pool.regions()[buffer.region as usize].address() as u64;
+        let lane = |head| {
+            let (place, head_bytes) = (Place::of(buffer, base, head), buffer.head_bytes() as u32);
+            Lane { src: place, dst: place, heads: 1, head_bytes, number: 0, token_major: false }
+        };
+        let spans = self.spans(buffer, &tokens);
+        let all = 0..spans.len();
+        let tile = Tile::new(buffer.heads.clone().map(lane).collect(), spans.into(), all);
+        Ok(Selection { tile, tokens, row: buffer.head_bytes() as usize })
+    }
+
+    fn spans(&self, buffer: &Buffer, within: &Range<u32>) -> Vec<Span> {
+        let group = self.pool.layout().group_of(buffer);
+        let longest = MAX_HEAD_BYTES / buffer.head_bytes() as u32;
+        let (mut spans, mut before) = (Vec::new(), 0);
+        for (index, &block) in (0..).zip(&self.tables[buffer.group as usize]) {
+            let Some(block) = block else { continue };
+            for live in group.live_in(index, self.tokens) {
+                let end = live.end.min(within.end);
+                for position in (live.start.max(within.start)..end).step_by(longest as usize) {
+                    let (tokens, token) =
+                        (longest.min(end - position), position % group.tokens_per_block);
+                    let (src_block, dst_block, src_token, dst_token) = (block, block, token, token);
+                    spans.push(Span {
+                        src_block,
+                        dst_block,
+                        src_token,
+                        dst_token,
+                        tokens,
+                        position,
+                        before,
+                    });
+                    before += tokens;
+                }
+            }
+        }
+        spans
+    }
+}

@@ -1,0 +1,52 @@
+//! The ranks that share a request, and the all-gather over which they agree on its outcome.
+#![forbid(unsafe_code)]
+
+mod rounds;
+mod tcp;
+
+use std::time::Duration;
+
+pub(crate) use rounds::Team;
+pub use tcp::{Rendezvous, TcpAllGather};
+
+/// The one collective that a team of ranks needs.
+///
+/// A team is the ranks that each hold a shard of the same requests: a whole TP x PP instance, or
+/// one DP group of it under attention DP. Give kvferry a communicator that nothing else uses.
+/// Calls never overlap. They come from the threads that poll or [`wait`](crate::Receiving::wait),
+/// and from a helper thread while a handle is awaited or waited on with a timeout.
+pub trait AllGather: Send {
+    /// This rank's number in the team, from 0.
+    fn rank(&self) -> u32;
+
+    /// How many ranks the team has.
+    fn size(&self) -> u32;
+
+    /// Returns every rank's value in rank order, or fails within about `timeout`. Values differ in
+    /// length. After a failure it is not called again.
+    fn all_gather(
+        &mut self,
+        value: &[u8],
+        timeout: Duration,
+    ) -> Result<Vec<Vec<u8>>, Box<dyn std::error::Error + Send + Sync>>;
+}
+
+/// Gathers a value of each rank's.
+pub(crate) fn gather<T: serde::Serialize + serde::de::DeserializeOwned>(
+    over: &mut dyn AllGather,
+    value: &T,
+    timeout: Duration,
+) -> crate::Result<Vec<T>> {
+    use crate::error::{ensure, error, printable};
+    let lost = |why: &dyn std::fmt::Display| {
+        error!(RankLost, "the team's all-gather failed: {}", printable(&why.to_string()))
+    };
+    let ours = crate::wire::encode(value)?;
+    let all = over.all_gather(&ours, timeout).map_err(|why| lost(&why))?;
+    ensure!(
+        all.len() == over.size() as usize && all.get(over.rank() as usize) == Some(&ours),
+        RankLost,
+        "the team's all-gather did not return every rank's value in rank order"
+    );
+    all.iter().map(|value| crate::wire::decode(value).map_err(|why| lost(&why))).collect()
+}

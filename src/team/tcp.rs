@@ -1,0 +1,256 @@
+//! The built-in all-gather: a star of TCP connections around rank 0.
+
+use std::io::{self, Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+
+use super::AllGather;
+use crate::error::{ensure, error};
+use crate::limits::{MAX_FRAME_BYTES, MAX_GREETING_BYTES, MAX_TEAM};
+use crate::proto::Seat;
+use crate::wire::{self, Frame, Greeting, Purpose};
+use crate::{Config, Error, Result};
+
+/// How often rank 0 looks for ranks that join, and they for rank 0.
+const RETRY: Duration = Duration::from_millis(5);
+
+/// A blocking connection whose every call ends by a deadline.
+#[derive(Debug)]
+struct Wire(TcpStream);
+
+fn broken(why: io::Error) -> Error {
+    match why.kind() {
+        io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut => {
+            error!(RankLost, "no answer in time")
+        }
+        _ => error!(RankLost, "the connection broke: {why}"),
+    }
+}
+
+fn left(until: Instant) -> io::Result<Duration> {
+    let left = until.checked_duration_since(Instant::now()).filter(|left| !left.is_zero());
+    left.ok_or(io::ErrorKind::TimedOut.into())
+}
+
+/// A socket whose timeout shrinks towards a deadline, so that a trickle cannot outlast it.
+struct Until<'a>(&'a TcpStream, Instant);
+
+impl Read for Until<'_> {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        self.0.set_read_timeout(Some(left(self.1)?))?;
+        self.0.read(into)
+    }
+}
+
+impl Write for Until<'_> {
+    fn write(&mut self, from: &[u8]) -> io::Result<usize> {
+        self.0.set_write_timeout(Some(left(self.1)?))?;
+        self.0.write(from)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Wire {
+    fn send(&self, frame: &Frame, until: Instant) -> Result<()> {
+        let mut bytes = Vec::new();
+        wire::append_frame(frame, &mut bytes)?;
+        Until(&self.0, until).write_all(&bytes).map_err(broken)
+    }
+
+    fn receive(&self, limit: usize, until: Instant) -> Result<Frame> {
+        let mut prefix = [0; wire::LENGTH_BYTES];
+        Until(&self.0, until).read_exact(&mut prefix).map_err(broken)?;
+        let mut body = vec![0; wire::frame_length(prefix, limit)?];
+        Until(&self.0, until).read_exact(&mut body).map_err(broken)?;
+        wire::decode(&body)
+    }
+
+    fn gathered(&self, until: Instant) -> Result<Vec<Vec<u8>>> {
+        match self.receive(MAX_FRAME_BYTES, until)? {
+            Frame::Gather(values) => Ok(values),
+            other => Err(other.out_of_turn("a gathered value")),
+        }
+    }
+
+    fn greet(&self, mut greeting: Greeting, until: Instant) -> Result<()> {
+        self.0.set_nodelay(true).map_err(broken)?;
+        while !greeting.is_complete() {
+            let heard = greeting.hear(self.receive(MAX_GREETING_BYTES, until)?);
+            if let Some(reply) = heard.inspect_err(|error| self.part(error))? {
+                self.send(&reply, until)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Says why the connection ends, if that takes no waiting.
+    fn part(&self, reason: &Error) {
+        let _ = self.send(&Frame::Bye(reason.clone()), Instant::now() + RETRY);
+    }
+}
+
+/// Rank 0's listening socket, bound before its team knows the port.
+#[derive(Debug)]
+pub struct Rendezvous {
+    listener: TcpListener,
+    address: SocketAddr,
+    config: Config,
+}
+
+impl Rendezvous {
+    /// Listens on `host:port`, under `config`'s secret and timeouts.
+    pub fn bind(address: &str, config: &Config) -> Result<Self> {
+        config.validate()?;
+        let (listener, address) = config.bind(address)?;
+        Ok(Self { listener, address, config: config.clone() })
+    }
+
+    /// The address that the other ranks pass to [`TcpAllGather::join`].
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Waits for the team's other ranks, for at most the agreement timeout.
+    pub fn accept(self, size: u32) -> Result<TcpAllGather> {
+        check_seat(0, size)?;
+        let until = Instant::now() + self.config.agreement_timeout;
+        let mut wires: Vec<Option<Wire>> = (1..size).map(|_| None).collect();
+        let (greeted, arrivals) = mpsc::channel();
+        let mut half_open = 0;
+        while let Some(missing) = wires.iter().position(Option::is_none) {
+            ensure!(Instant::now() < until, RankLost, "rank {} did not join in time", missing + 1);
+            while half_open < self.config.max_half_open
+                && let Ok((socket, _)) = self.listener.accept()
+            {
+                half_open += usize::from(self.greet_aside(Wire(socket), greeted.clone()).is_ok());
+            }
+            let Ok(arrival) = arrivals.recv_timeout(RETRY) else { continue };
+            half_open -= 1;
+            match arrival {
+                Err(error) => tracing::warn!(%error, "turned away a connection to the rendezvous"),
+                Ok((wire, Seat { rank, size: theirs, .. })) => {
+                    let place = wires.get_mut((rank as usize).wrapping_sub(1));
+                    let Some(place) = place.filter(|place| place.is_none() && theirs == size)
+                    else {
+                        let error = error!(
+                            InvalidInput,
+                            "a team of {size} has no free rank {rank} of {theirs}"
+                        );
+                        wire.part(&error);
+                        return Err(error);
+                    };
+                    *place = Some(wire);
+                }
+            }
+        }
+        Ok(TcpAllGather { rank: 0, size, wires: wires.into_iter().flatten().collect() })
+    }
+
+    /// Greets on a thread of its own, so that a silent stranger holds nobody up.
+    fn greet_aside(&self, wire: Wire, done: mpsc::Sender<Result<(Wire, Seat)>>) -> io::Result<()> {
+        let greeting = Greeting::listen(Purpose::Team, self.config.secret.as_ref());
+        let until = Instant::now() + self.config.peer_timeout;
+        let greet = move || {
+            wire.greet(greeting, until)?;
+            match wire.receive(MAX_GREETING_BYTES, until)? {
+                Frame::Welcome(seat) => Ok((wire, seat)),
+                other => Err(other.out_of_turn("a rank's number")),
+            }
+        };
+        std::thread::Builder::new().spawn(move || drop(done.send(greet()))).map(drop)
+    }
+}
+
+/// An [`AllGather`] for engines that bring none.
+#[derive(Debug)]
+pub struct TcpAllGather {
+    rank: u32,
+    size: u32,
+    /// On rank 0, one to each other rank. Elsewhere, one to rank 0.
+    wires: Vec<Wire>,
+}
+
+fn check_seat(rank: u32, size: u32) -> Result<()> {
+    ensure!(
+        rank < size && size <= MAX_TEAM,
+        InvalidInput,
+        "no rank {rank} of {size} (at most {MAX_TEAM})"
+    );
+    Ok(())
+}
+
+impl TcpAllGather {
+    /// Joins the team that meets at `host:port`. Rank 0 listens there, and the others keep trying
+    /// to reach it for at most the agreement timeout.
+    pub fn join(address: &str, rank: u32, size: u32, config: &Config) -> Result<Self> {
+        config.validate()?;
+        check_seat(rank, size)?;
+        if rank == 0 {
+            return Rendezvous::bind(address, config)?.accept(size);
+        }
+        let until = Instant::now() + config.agreement_timeout;
+        let unknown = |why| error!(InvalidInput, "cannot resolve `{address}`: {why}");
+        let candidates: Vec<_> = address.to_socket_addrs().map_err(unknown)?.collect();
+        let connect = |to| TcpStream::connect_timeout(to, left(until)?.min(config.peer_timeout));
+        let wire = loop {
+            if let Some(socket) = candidates.iter().find_map(|to| connect(to).ok()) {
+                break Wire(socket);
+            }
+            ensure!(Instant::now() < until, RankLost, "rank 0 did not listen at {address} in time");
+            std::thread::sleep(RETRY);
+        };
+        let (greeting, hello) = Greeting::dial(Purpose::Team, config.secret.as_ref())?;
+        wire.send(&hello, until)?;
+        wire.greet(greeting, until)?;
+        wire.send(&Frame::Welcome(Seat { instance: 0, rank, size }), until)?;
+        Ok(Self { rank, size, wires: vec![wire] })
+    }
+
+    fn lead(&self, value: &[u8], until: Instant) -> Result<Vec<Vec<u8>>> {
+        let mut values = vec![value.to_vec()];
+        for (rank, wire) in (1..).zip(&self.wires) {
+            let named = |why: Error| error!(RankLost, "rank {rank}: {}", why.detail());
+            values.extend(wire.gathered(until).map_err(named)?.pop());
+        }
+        let frame = Frame::Gather(values.clone());
+        // Once one rank may have the result, all that are alive must get it. A dead one is found
+        // in the next round.
+        let until = until.max(Instant::now() + GRACE);
+        self.wires.iter().for_each(|wire| drop(wire.send(&frame, until)));
+        Ok(values)
+    }
+}
+
+/// Other ranks wait this much longer than rank 0, to hear from it which rank was missing.
+const GRACE: Duration = Duration::from_millis(500);
+
+impl AllGather for TcpAllGather {
+    fn rank(&self) -> u32 {
+        self.rank
+    }
+
+    fn size(&self) -> u32 {
+        self.size
+    }
+
+    fn all_gather(
+        &mut self,
+        value: &[u8],
+        timeout: Duration,
+    ) -> Result<Vec<Vec<u8>>, Box<dyn std::error::Error + Send + Sync>> {
+        let until = Instant::now() + timeout.min(crate::config::FOREVER);
+        let values = match &self.wires[..] {
+            [root] if self.rank > 0 => root
+                .send(&Frame::Gather(vec![value.to_vec()]), until)
+                .and_then(|()| root.gathered(until + GRACE)),
+            wires => {
+                self.lead(value, until).inspect_err(|why| wires.iter().for_each(|it| it.part(why)))
+            }
+        };
+        values.map_err(|why| why.detail().into())
+    }
+}

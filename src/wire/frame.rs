@@ -1,0 +1,91 @@
+//! Everything that goes over a socket. The order of variants and fields is the wire format.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::Purpose;
+use crate::Error;
+use crate::backend::Label;
+use crate::error::{error, on_wire};
+use crate::layout::{Layout, Leg};
+use crate::proto::{Seat, ToCtx, ToGen};
+
+/// One rank of a team.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Member {
+    pub address: String,
+    pub layout: Arc<Layout>,
+}
+
+/// One side's conditions for a back end.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Terms {
+    /// What the back end needs to reach this side.
+    pub card: Vec<u8>,
+    /// Checksums are on if either side wants them.
+    pub checksums: bool,
+    /// The chunk size is the larger preference, but no more than either limit.
+    pub preferred_chunk: u32,
+    pub largest_chunk: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Frame {
+    /// The dialler's first frame. It and `Bye` are the same in every version.
+    Hello {
+        magic: [u8; 4],
+        oldest: u16,
+        newest: u16,
+        purpose: Purpose,
+        nonce: [u8; 32],
+    },
+    /// The sender's last frame, and why.
+    Bye(#[serde(with = "on_wire")] Error),
+    Challenge {
+        version: u16,
+        nonce: [u8; 32],
+    },
+    Proof([u8; 32]),
+    /// Who the listener is, in a link. Who the dialler is, in the built-in all-gather.
+    Welcome(Seat),
+    Ping,
+    Pong,
+    Discover,
+    Directory(Arc<Vec<Member>>),
+    /// What gen takes from this ctx rank. With no legs, the link needs no back end.
+    Bind {
+        rank: u32,
+        layout: Arc<Layout>,
+        legs: Vec<Leg>,
+    },
+    Propose {
+        backend: String,
+        terms: Terms,
+    },
+    Accept(Terms),
+    Reject(#[serde(with = "on_wire")] Error),
+    /// Gen takes the back end last accepted, and says why it took no earlier one.
+    Commit {
+        why: String,
+    },
+    ToCtx(ToCtx),
+    ToGen(ToGen),
+    /// That many raw bytes follow.
+    Chunk {
+        label: Label,
+        bytes: u64,
+    },
+    /// The built-in all-gather: one rank's value to rank 0, or every rank's from it.
+    Gather(Vec<Vec<u8>>),
+}
+
+impl Frame {
+    /// The error for a frame that has no place where it came.
+    pub fn out_of_turn(self, expected: &str) -> Error {
+        match self {
+            Self::Bye(reason) => reason.at(crate::Origin::Peer),
+            _ => error!(Protocol, "a frame out of turn; expected {expected}"),
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! The start of every connection: agree on a version, then prove a shared secret both ways.
+
+use std::fmt;
+use std::sync::Arc;
+
+use hmac::{Hmac, Mac};
+use serde::{Deserialize, Serialize};
+use sha2::Sha256;
+
+use super::{Frame, encode, random};
+use crate::Result;
+use crate::error::{ensure, error};
+
+/// The wire version that this release speaks.
+pub const VERSION: u16 = 1;
+
+const MAGIC: [u8; 4] = *b"KVFY";
+const MIN_SECRET_BYTES: usize = 16;
+
+/// A key that every rank of both sides knows. It never crosses the wire, and never prints.
+#[derive(Clone)]
+pub struct Secret(Arc<[u8]>);
+
+impl Secret {
+    /// Takes at least 16 bytes, which should be random.
+    pub fn new(bytes: impl AsRef<[u8]>) -> Result<Self> {
+        let bytes = bytes.as_ref();
+        let long = bytes.len() >= MIN_SECRET_BYTES;
+        ensure!(long, InvalidInput, "a secret needs at least {MIN_SECRET_BYTES} bytes");
+        Ok(Self(bytes.into()))
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Secret(..)")
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Purpose {
+    /// Gen to ctx.
+    Link,
+    /// A rank to rank 0 of its team.
+    Team,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Awaited {
+    Hello,
+    Challenge,
+    DiallerProof,
+    ListenerProof,
+    Nothing,
+}
+
+/// One end's part in a greeting. The dialler proves itself first, so a stranger learns nothing
+/// from a listener.
+#[derive(Clone)]
+pub struct Greeting {
+    awaited: Awaited,
+    purpose: Purpose,
+    /// Keyed by the secret, or by no bytes without one, and fed the frames so far.
+    transcript: Hmac<Sha256>,
+}
+
+impl Greeting {
+    pub fn listen(purpose: Purpose, secret: Option<&Secret>) -> Self {
+        let key = secret.map_or(&[][..], |secret| &secret.0);
+        let transcript = Hmac::new_from_slice(key).expect("HMAC takes a key of any length");
+        Self { awaited: Awaited::Hello, purpose, transcript }
+    }
+
+    /// Also returns the first frame to send.
+    pub fn dial(purpose: Purpose, secret: Option<&Secret>) -> Result<(Self, Frame)> {
+        let mut greeting = Self { awaited: Awaited::Challenge, ..Self::listen(purpose, secret) };
+        let nonce = random()?;
+        let hello = Frame::Hello { magic: MAGIC, oldest: VERSION, newest: VERSION, purpose, nonce };
+        greeting.transcript.update(&encode(&hello)?);
+        Ok((greeting, hello))
+    }
+
+    pub fn is_complete(&self) -> bool {
+        matches!(self.awaited, Awaited::Nothing)
+    }
+
+    /// Takes the other end's frame, and returns the reply if there is one.
+    pub fn hear(&mut self, frame: Frame) -> Result<Option<Frame>> {
+        let (awaited, reply) = match (self.awaited, &frame) {
+            (Awaited::Hello, &Frame::Hello { magic: MAGIC, oldest, newest, purpose, .. }) => {
+                ensure!(
+                    (oldest..=newest).contains(&VERSION),
+                    Incompatible,
+                    "wire version: the listener speaks {VERSION}, the dialler {oldest} to {newest}"
+                );
+                let served = self.purpose;
+                ensure!(
+                    purpose == served,
+                    Incompatible,
+                    "this is a {served:?} port, not {purpose:?}"
+                );
+                let challenge = Frame::Challenge { version: VERSION, nonce: random()? };
+                self.transcript.update(&encode(&frame)?);
+                self.transcript.update(&encode(&challenge)?);
+                (Awaited::DiallerProof, Some(challenge))
+            }
+            (Awaited::Challenge, Frame::Challenge { version: VERSION, .. }) => {
+                self.transcript.update(&encode(&frame)?);
+                (Awaited::ListenerProof, Some(self.prove("dialler")))
+            }
+            (Awaited::DiallerProof, Frame::Proof(proof)) => {
+                self.verify("dialler", proof)?;
+                (Awaited::Nothing, Some(self.prove("listener")))
+            }
+            (Awaited::ListenerProof, Frame::Proof(proof)) => {
+                self.verify("listener", proof)?;
+                (Awaited::Nothing, None)
+            }
+            _ => return Err(frame.out_of_turn("kvferry's greeting")),
+        };
+        self.awaited = awaited;
+        Ok(reply)
+    }
+
+    fn prove(&self, role: &str) -> Frame {
+        Frame::Proof(self.transcript.clone().chain_update(role).finalize().into_bytes().into())
+    }
+
+    fn verify(&self, role: &str, proof: &[u8; 32]) -> Result<()> {
+        let checked = self.transcript.clone().chain_update(role).verify_slice(proof);
+        checked.map_err(|_| error!(Unauthenticated, "the two ends do not have the same secret"))
+    }
+}

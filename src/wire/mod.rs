@@ -1,0 +1,63 @@
+//! Frames and their encoding: a little-endian `u32` length, then that many bytes of postcard.
+#![forbid(unsafe_code)]
+
+mod frame;
+mod greeting;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+pub use frame::{Frame, Member, Terms};
+pub use greeting::{Greeting, Purpose, Secret};
+
+use crate::Result;
+use crate::error::{ensure, error};
+use crate::limits::MAX_FRAME_BYTES;
+
+pub const LENGTH_BYTES: usize = 4;
+
+pub fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
+    postcard::to_stdvec(value).map_err(|why| error!(InvalidInput, "cannot encode: {why}"))
+}
+
+/// Decodes one value that fills `bytes`.
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    let decoded = postcard::take_from_bytes(bytes);
+    let (value, rest) = decoded.map_err(|why| error!(Protocol, "a malformed message: {why}"))?;
+    ensure!(rest.is_empty(), Protocol, "{} stray bytes after a message", rest.len());
+    Ok(value)
+}
+
+/// After an error, `stream` is as it was.
+pub fn append_frame(frame: &Frame, stream: &mut Vec<u8>) -> Result<()> {
+    let body = encode(frame)?;
+    let length = body.len();
+    ensure!(length <= MAX_FRAME_BYTES, InvalidInput, "a frame of {length} bytes is over the limit");
+    stream.extend((length as u32).to_le_bytes());
+    stream.extend(body);
+    Ok(())
+}
+
+/// The length that a frame announces, checked before any of it is stored.
+pub fn frame_length(prefix: [u8; LENGTH_BYTES], limit: usize) -> Result<usize> {
+    let length = u32::from_le_bytes(prefix) as usize;
+    ensure!(length <= limit, Protocol, "a frame of {length} bytes is over the limit of {limit}");
+    Ok(length)
+}
+
+/// The stream's first frame and the bytes that it took, if all of it is there.
+pub fn split_frame(stream: &[u8], limit: usize) -> Result<Option<(Frame, usize)>> {
+    let Some((prefix, rest)) = stream.split_first_chunk() else { return Ok(None) };
+    let Some(body) = rest.get(..frame_length(*prefix, limit)?) else { return Ok(None) };
+    Ok(Some((decode(body)?, LENGTH_BYTES + body.len())))
+}
+
+fn random<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).map_err(|why| error!(Backend, "no random numbers: {why}"))?;
+    Ok(bytes)
+}
+
+pub fn random_id() -> Result<u64> {
+    random().map(u64::from_le_bytes)
+}
