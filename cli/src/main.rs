@@ -1,0 +1,67 @@
+//! The `kvferry` command.
+
+mod crew;
+mod doctor;
+mod exit;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use exit::Summary;
+
+/// Moves an LLM's paged KV cache from prefill (ctx) ranks to decode (gen) ranks.
+///
+/// Exits with 0 on success, 1 on a failed transfer, and 2 on bad usage or input.
+#[derive(Debug, Parser)]
+#[command(name = "kvferry", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// Print one JSON object on standard output, on failure too
+    #[arg(long, global = true)]
+    json: bool,
+    /// What to log on standard error, such as `debug` or `kvferry=trace`
+    #[arg(
+        long,
+        global = true,
+        env = "KVFERRY_LOG",
+        default_value = "error",
+        value_name = "FILTER"
+    )]
+    log: Targets,
+}
+
+#[derive(Debug, Subcommand)]
+enum Command {
+    /// Say which back ends work here, and what the others need
+    Doctor,
+}
+
+impl Command {
+    fn run(self) -> anyhow::Result<Summary> {
+        match self {
+            Self::Doctor => Ok(doctor::run()),
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) => return exit::bad_usage(&error),
+    };
+    // SAFETY: no other thread has started.
+    unsafe {
+        // Rank processes inherit both. UCX would otherwise log to standard output.
+        std::env::set_var("KVFERRY_LOG", cli.log.to_string());
+        if std::env::var_os("UCX_LOG_FILE").is_none() {
+            std::env::set_var("UCX_LOG_FILE", "stderr");
+        }
+    }
+    let to_stderr = tracing_subscriber::fmt::layer().with_writer(std::io::stderr);
+    tracing_subscriber::registry().with(to_stderr).with(cli.log).init();
+    exit::conclude(cli.command.run(), cli.json)
+}
