@@ -24,6 +24,8 @@ pub enum Act {
     Submit,
     /// The caller rejects the next send, or every rank of its team declines the next ticket.
     Refuse,
+    /// The caller drops the rest of its script.
+    Quit,
     /// The next readiness event of a request fires.
     Gate(Attempt),
     /// The driver connects to the ctx team, or finds that it is down.
@@ -75,6 +77,7 @@ impl Act {
             Self::Cancel(_) => Fault::Cancel,
             Self::Abandon(_) => Fault::Abandon,
             Self::Refuse => Fault::Refuse,
+            Self::Quit => Fault::Quit,
             Self::Stop => Fault::Stop,
             Self::Crash => Fault::Crash,
             Self::Break(_) => Fault::Break,

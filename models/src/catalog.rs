@@ -73,7 +73,7 @@ pub const SMALL: &[Scenario] = &[
             WrongBytesLanded,
             HalfOpen,
         ],
-        states: 14_635,
+        states: 14_749,
         ..PAIR
     },
     Scenario {
@@ -81,7 +81,7 @@ pub const SMALL: &[Scenario] = &[
         links: Links::Streamed,
         parts: 2,
         reaches: &[Completed, PartLanded, CopyAfterHalt, Quarantined],
-        states: 19_162,
+        states: 19_276,
         ..PAIR
     },
     Scenario {
@@ -89,7 +89,7 @@ pub const SMALL: &[Scenario] = &[
         checksums: true,
         gen_first: false,
         reaches: &[Completed, Mismatch],
-        states: 3_432,
+        states: 3_464,
         ..PAIR
     },
     Scenario {
@@ -102,10 +102,10 @@ pub const SMALL: &[Scenario] = &[
     Scenario {
         name: "reuse",
         reaches: &[CompletedAfterFailure, CompletedAfterRestart, WrongBytesLanded],
-        states: 27_618,
+        states: 28_551,
         ..REUSE
     },
-    Scenario { name: "vote", gen_size: 2, budget: 1, states: 31_245, ..TEAM },
+    Scenario { name: "vote", gen_size: 2, budget: 1, states: 31_392, ..TEAM },
 ];
 
 /// The other models that CI checks.
@@ -115,7 +115,7 @@ pub const LARGE: &[Scenario] = &[
         parts: 2,
         budget: 3,
         reaches: &[CompletedAfterFailure, CompletedAfterRestart, LateFrame],
-        states: 732_113,
+        states: 748_790,
         ..REUSE
     },
     Scenario {
@@ -124,7 +124,7 @@ pub const LARGE: &[Scenario] = &[
         parts: 2,
         budget: 3,
         reaches: &[CompletedAfterFailure, CompletedAfterRestart, LateFrame],
-        states: 1_052_103,
+        states: 1_072_724,
         ..REUSE
     },
     Scenario {
@@ -133,17 +133,17 @@ pub const LARGE: &[Scenario] = &[
         checksums: true,
         parts: 3,
         reaches: &[Completed, Mismatch],
-        states: 88_368,
+        states: 88_485,
         ..PAIR
     },
     Scenario {
         name: "retry",
         receives: &[unstamped(0), unstamped(0)],
         reaches: &[CompletedAfterFailure, Parked],
-        states: 26_673,
+        states: 27_191,
         ..PAIR
     },
-    Scenario { name: "rivals", gen_teams: 2, reaches: &[Completed, Rival], states: 96_192, ..PAIR },
+    Scenario { name: "rivals", gen_teams: 2, reaches: &[Completed, Rival], states: 98_041, ..PAIR },
     Scenario {
         name: "full-table",
         sends: &[7, 8],
@@ -152,7 +152,7 @@ pub const LARGE: &[Scenario] = &[
         capacity: 1,
         slow: false,
         reaches: &[Completed, Busy],
-        states: 39_869,
+        states: 41_332,
         ..PAIR
     },
     Scenario {
@@ -161,40 +161,40 @@ pub const LARGE: &[Scenario] = &[
         receives: &[stamped(0), stamped(1), stamped(2)],
         capacity: 1,
         reaches: &[CompletedAfterFailure, StaleTicket],
-        states: 142_699,
+        states: 149_622,
         ..PAIR
     },
-    Scenario { name: "two-ctx", ctx: 2, states: 675_977, ..TEAM },
-    Scenario { name: "two-gen", gen_size: 2, states: 686_200, ..TEAM },
-    Scenario { name: "two-ctx-slow", ctx: 2, slow: true, budget: 1, states: 251_212, ..TEAM },
-    Scenario { name: "two-gen-slow", gen_size: 2, slow: true, budget: 1, states: 301_211, ..TEAM },
+    Scenario { name: "two-ctx", ctx: 2, states: 708_131, ..TEAM },
+    Scenario { name: "two-gen", gen_size: 2, states: 692_065, ..TEAM },
+    Scenario { name: "two-ctx-slow", ctx: 2, slow: true, budget: 1, states: 256_156, ..TEAM },
+    Scenario { name: "two-gen-slow", gen_size: 2, slow: true, budget: 1, states: 301_396, ..TEAM },
     Scenario {
         name: "two-ctx-reuse",
         ctx: 2,
         instant: &[1],
         split_rounds: true,
-        states: 590_319,
+        states: 625_001,
         ..TEAM_REUSE
     },
-    Scenario { name: "two-gen-reuse", gen_size: 2, states: 1_044_217, ..TEAM_REUSE },
-    Scenario { name: "three-ctx", ctx: 3, instant: &[1, 2], budget: 1, states: 49_708, ..TEAM },
+    Scenario { name: "two-gen-reuse", gen_size: 2, states: 1_061_509, ..TEAM_REUSE },
+    Scenario { name: "three-ctx", ctx: 3, instant: &[1, 2], budget: 1, states: 52_740, ..TEAM },
     Scenario {
         name: "three-gen",
         gen_size: 3,
         instant: &[1, 2],
         budget: 1,
-        states: 72_568,
+        states: 73_012,
         ..TEAM
     },
-    Scenario { name: "square", budget: 1, states: 2_142_416, ..SQUARE },
-    Scenario { name: "square-pairs", instant: &[1, 3], states: 1_731_123, ..SQUARE },
+    Scenario { name: "square", budget: 1, states: 2_155_384, ..SQUARE },
+    Scenario { name: "square-pairs", instant: &[1, 3], states: 1_772_051, ..SQUARE },
     Scenario {
         name: "square-rounds",
         instant: &[2, 3],
         split_rounds: true,
         budget: 1,
         reaches: TEAM.reaches,
-        states: 1_071_756,
+        states: 1_093_250,
         ..SQUARE
     },
     Scenario {
@@ -202,10 +202,10 @@ pub const LARGE: &[Scenario] = &[
         instant: &[2, 3],
         faults: Fault::ANNOUNCED,
         reaches: &[CompletedAfterFailure],
-        states: 416_211,
+        states: 421_047,
         ..SQUARE_REUSE
     },
-    Scenario { name: "square-reuse", instant: &[1, 2, 3], states: 5_154_393, ..SQUARE_REUSE },
+    Scenario { name: "square-reuse", instant: &[1, 2, 3], states: 5_276_626, ..SQUARE_REUSE },
 ];
 
 /// Models that are checked on demand.

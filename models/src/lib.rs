@@ -18,6 +18,8 @@ mod diagram;
 mod property;
 mod rank;
 mod scenario;
+pub mod seeded;
+pub mod sim;
 mod table;
 mod trace;
 mod walk;

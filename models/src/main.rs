@@ -1,11 +1,13 @@
 //! The command line of the model checks.
 
+use std::error::Error;
 use std::net::Ipv4Addr;
 use std::process::ExitCode;
 use std::time::Instant;
 
 use clap::Parser;
-use kvferry_models::{Scenario, World, catalog, check};
+use kvferry_models::seeded::{self, Seeded};
+use kvferry_models::{Scenario, World, catalog, check, sim};
 use serde_json::json;
 use stateright::Model;
 
@@ -23,6 +25,24 @@ enum Command {
         /// Print one JSON object, and counterexamples on standard error
         #[arg(long)]
         json: bool,
+    },
+    /// Seed faults in a copy of the core, and check that each breaks its property
+    Seeded {
+        /// Print each counterexample
+        #[arg(long)]
+        diagrams: bool,
+    },
+    /// Simulate 8 x 8 ranks that move real bytes
+    Simulate {
+        /// The first run's seed; each further run takes the next
+        #[arg(long, default_value_t = 1)]
+        seed: u64,
+        /// How many runs
+        #[arg(long, default_value_t = 8)]
+        runs: u64,
+        /// Requests in each run
+        #[arg(long, default_value_t = 2000)]
+        requests: u32,
     },
     /// Serve stateright's explorer on loopback
     Explore {
@@ -74,8 +94,32 @@ fn check_all(models: &[Scenario], json: bool) -> bool {
     passed
 }
 
-fn main() -> ExitCode {
-    let passed = match Command::parse() {
+fn check_seeded(diagrams: bool) -> Result<bool, Box<dyn Error>> {
+    let checker = seeded::Checker::build()?;
+    let (failed, evidence) = checker.check("mapped", None)?;
+    if !failed.is_empty() {
+        return Err(format!("the copy fails with every fault off:\n{evidence}").into());
+    }
+    let mut caught = 0;
+    for Seeded { name, model, breaks, .. } in seeded::FAULTS {
+        let (failed, evidence) = checker.check(model, Some(name))?;
+        let found = failed == [breaks.name()];
+        caught += usize::from(found);
+        let verdict = if found { "caught" } else { "MISSED" };
+        println!(
+            "{name}: {verdict}; `{model}` must fail `{}`, and fails {failed:?}",
+            breaks.name()
+        );
+        if diagrams || !found {
+            println!("{evidence}");
+        }
+    }
+    println!("{caught} of {} seeded faults caught", seeded::FAULTS.len());
+    Ok(caught == seeded::FAULTS.len())
+}
+
+fn run(command: Command) -> Result<bool, Box<dyn Error>> {
+    Ok(match command {
         Command::Check { mut models, deep, json } => {
             if models.is_empty() {
                 models = [catalog::SMALL, catalog::LARGE, if deep { catalog::DEEP } else { &[] }]
@@ -88,6 +132,20 @@ fn main() -> ExitCode {
             World::new(model).checker().serve((Ipv4Addr::LOCALHOST, port));
             true
         }
-    };
+        Command::Seeded { diagrams } => check_seeded(diagrams)?,
+        Command::Simulate { seed, runs, requests } => {
+            for seed in (0..runs).map(|run| seed.wrapping_add(run)) {
+                println!("seed {seed}: {:?}", sim::simulate(seed, requests.into())?);
+            }
+            true
+        }
+    })
+}
+
+fn main() -> ExitCode {
+    let passed = run(Command::parse()).unwrap_or_else(|error| {
+        eprintln!("error: {error}");
+        false
+    });
     if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

@@ -16,6 +16,8 @@ pub enum Fault {
     Abandon,
     /// A ctx rank rejects a request, or a gen team declines its ticket.
     Refuse,
+    /// A rank's caller submits nothing more, though it still polls.
+    Quit,
     /// A rank shuts down.
     Stop,
     /// A rank dies. Its team restarts as a new instance once the other ranks have stopped.
@@ -40,6 +42,7 @@ impl Fault {
         Self::Cancel,
         Self::Abandon,
         Self::Refuse,
+        Self::Quit,
         Self::Stop,
         Self::Crash,
         Self::Break,

@@ -63,3 +63,23 @@ fn a_random_run_follows_from_its_seed() {
         draw(&named("square"), &run)
     );
 }
+
+#[test]
+fn every_seeded_fault_fits_the_core_and_each_property_has_one() {
+    kvferry_models::seeded::edited().unwrap();
+    let faults = kvferry_models::seeded::FAULTS;
+    assert!(faults.iter().all(|fault| catalog::named(fault.model).is_some()));
+    for property in Property::ALL {
+        assert!(faults.iter().any(|fault| fault.breaks == *property), "{property:?}");
+    }
+}
+
+#[test]
+fn a_simulation_follows_from_its_seed() {
+    let run = |seed| kvferry_models::sim::simulate(seed, 60).unwrap();
+    let summary = run(1);
+    assert!(summary.completed >= 15 && summary.faults > 0 && summary.bytes > 0, "{summary:?}");
+    assert_eq!(summary.completed + summary.failed.values().sum::<u64>(), 60);
+    assert_eq!(summary, run(1));
+    assert_ne!(summary.fingerprint, run(2).fingerprint);
+}

@@ -126,6 +126,7 @@ impl Rank {
         self.timers.iter().for_each(|&timer| offer(true, Act::ExpireEarly(timer)));
         offer(matches!(self.round, Some(Round::Cast(cast)) if cast != ballot), Act::Cast);
         offer(matches!(self.round, Some(Round::Gathered(_))), Act::Tally);
+        offer(!self.is_down() && self.next_id(scenario).is_some(), Act::Quit);
         offer(!self.is_down(), Act::Stop);
         offer(!self.dead, Act::Crash);
         acts

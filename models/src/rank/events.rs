@@ -16,6 +16,7 @@ pub(crate) enum Event {
     Start,
     Submit { ticket: Option<u32> },
     Refuse { ticket: Option<u32> },
+    Quit,
     Gate(Attempt),
     Located(Attempt, Option<[u8; MOST]>),
     Dial(Option<[u8; MOST]>),
@@ -55,6 +56,11 @@ impl Turn<'_> {
             Event::Start => {}
             Event::Submit { ticket } => self.submit(ticket),
             Event::Refuse { ticket } => self.refuse(ticket),
+            Event::Quit => {
+                while self.scenario.id(self.side(), self.rank.next_request()).is_some() {
+                    self.rank.outcomes.push(Some(Outcome::Failed));
+                }
+            }
             Event::Gate(attempt) => self.gate(attempt),
             Event::Located(attempt, links) => {
                 self.open(attempt).locating = false;

@@ -27,6 +27,7 @@ impl Cursor<'_> {
                 let ticket = self.ticket(rank).flatten();
                 return team.for_each(|mate| self.tell(mate, Event::Refuse { ticket }));
             }
+            Act::Quit => Event::Quit,
             Act::Gate(attempt) => Event::Gate(attempt),
             Act::Locate(attempt) => Event::Located(attempt, self.connect(rank)),
             Act::Unreachable(attempt) => Event::Located(attempt, None),
