@@ -26,7 +26,8 @@ pub use config::Config;
 pub use driver::probe;
 pub use error::{Cause, Error, Origin, Result};
 pub use layout::{
-    Buffer, Element, Geometry, Group, Layout, Lifetime, Order, Paging, Role, Shard, Stripe, Tensor,
+    Axis, Buffer, Element, Geometry, Group, Layout, Lifetime, Order, Paging, Role, Shard, Stripe,
+    Tensor, View,
 };
 pub use observe::{Histogram, LinkStatus, Metrics, RequestStatus, Shipment, SideMetrics, Status};
 pub use pool::{Filled, Lease, Memory, Pool, Region, Usage};

@@ -1,6 +1,7 @@
 //! Layouts are data, and resharding is their intersection. Nothing here does I/O.
 #![forbid(unsafe_code)]
 
+mod axes;
 mod describe;
 mod element;
 mod geometry;
@@ -14,6 +15,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+pub use axes::{Axis, View};
 pub use describe::{Buffer, Group, Lifetime, Role, Stripe};
 pub use element::Element;
 pub use geometry::{Geometry, Order, Paging, Shard, Tensor};
