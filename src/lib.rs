@@ -46,6 +46,10 @@ pub mod internals {
     }
     pub mod layout {
         pub use crate::layout::*;
+
+        pub fn want(of: &Layout, tokens: u32, tables: &crate::proto::Tables) -> crate::proto::Want {
+            of.want(tokens, tables)
+        }
     }
     pub mod proto {
         pub use crate::proto::*;

@@ -5,6 +5,7 @@ pub mod cuda;
 mod digest;
 pub mod host;
 mod kind;
+mod pages;
 pub mod shm;
 pub mod staging;
 pub mod tcp;

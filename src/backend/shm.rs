@@ -5,12 +5,14 @@
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
 
-use memmap2::{MmapOptions, MmapRaw};
-use rustix::fs::{MemfdFlags, Mode, SealFlags};
+use rustix::fs::{FallocateFlags, MemfdFlags, Mode, SealFlags};
+use rustix::mm::ProtFlags;
 use serde::{Deserialize, Serialize};
 
 use super::Mapping;
+use super::pages::{HUGE_PAGE, Pages};
 use crate::error::{ensure, error};
 use crate::{Result, wire};
 
@@ -30,7 +32,7 @@ fn file_name(token: u64) -> String {
 #[derive(Debug)]
 pub struct Segment {
     file: File,
-    map: MmapRaw,
+    pages: Pages,
     token: u64,
 }
 
@@ -41,10 +43,19 @@ impl Segment {
             let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
             let file = File::from(rustix::fs::memfd_create(file_name(token), flags)?);
             rustix::fs::fchmod(&file, Mode::RUSR)?;
-            // Running out of memory is an error now, and not a signal at the first write.
-            rustix::fs::fallocate(&file, rustix::fs::FallocateFlags::empty(), 0, bytes)?;
+            file.set_len(bytes)?;
             rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW)?;
-            Ok(Self { map: MmapRaw::map_raw(&file)?, file, token })
+            let pages = Pages::of_file(&file, bytes, ProtFlags::READ | ProtFlags::WRITE)?;
+
+            // Scattered copies spend much of their time on page walks without huge pages. The
+            // kernel makes one only around a page that has been written.
+            for at in (0..bytes / HUGE_PAGE).map(|page| page * HUGE_PAGE) {
+                file.write_all_at(&[0], at)?;
+            }
+            pages.collapse(bytes / HUGE_PAGE * HUGE_PAGE);
+            // Running out of memory is an error now, and not a signal at the first write.
+            rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, bytes)?;
+            Ok(Self { file, pages, token })
         };
         let memory = rustix::system::sysinfo();
         let installed = memory.totalram.saturating_mul(memory.mem_unit.into());
@@ -54,7 +65,7 @@ impl Segment {
     }
 
     pub fn address(&self) -> u64 {
-        self.map.as_mut_ptr() as u64
+        self.pages.address()
     }
 
     pub fn locator(&self) -> Locator {
@@ -64,7 +75,7 @@ impl Segment {
 }
 
 struct Mapped {
-    _maps: Vec<MmapRaw>,
+    _maps: Vec<Pages>,
     bases: Vec<u64>,
 }
 
@@ -80,11 +91,11 @@ pub fn import(card: &[u8], sizes: &[u64]) -> Result<Box<dyn Mapping>> {
     ensure!(locators.len() >= sizes.len(), Protocol, "the card has too few regions");
     let maps = locators.iter().zip(sizes).map(|(locator, &size)| map(locator, size));
     let maps = maps.collect::<Result<Vec<_>>>()?;
-    let bases = maps.iter().map(|map| map.as_ptr() as u64).collect();
+    let bases = maps.iter().map(Pages::address).collect();
     Ok(Box::new(Mapped { _maps: maps, bases }))
 }
 
-fn map(locator: &Locator, size: u64) -> Result<MmapRaw> {
+fn map(locator: &Locator, size: u64) -> Result<Pages> {
     let is_segment = |path: &str| {
         let expected = format!("/memfd:{} (deleted)", file_name(locator.token));
         std::fs::read_link(path).is_ok_and(|target| target.as_os_str() == expected.as_str())
@@ -102,5 +113,5 @@ fn map(locator: &Locator, size: u64) -> Result<MmapRaw> {
         Protocol,
         "ctx's segment is not what its layout describes"
     );
-    MmapOptions::new().map_raw_read_only(&file).map_err(failed)
+    Pages::of_file(&file, size.max(1), ProtFlags::READ).map_err(failed)
 }

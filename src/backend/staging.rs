@@ -5,10 +5,9 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use memmap2::{MmapMut, MmapRaw};
-
 use super::Pieces;
 use super::cuda::Device;
+use super::pages::Pages;
 use crate::Result;
 use crate::error::error;
 
@@ -27,9 +26,9 @@ pub struct Arena {
 impl Arena {
     /// Ordinary host memory, which costs nothing until it is used.
     pub fn host(bytes: u64) -> Result<Rc<Self>> {
-        let map = MmapMut::map_anon(bytes as usize).map(MmapRaw::from);
-        let map = map.map_err(|why| error!(Backend, "cannot allocate staging memory: {why}"))?;
-        Ok(Self::over(map.as_mut_ptr() as u64, map, bytes, false))
+        let pages = Pages::anonymous(bytes)
+            .map_err(|why| error!(Backend, "cannot allocate staging memory: {why}"))?;
+        Ok(Self::over(pages.address(), pages, bytes, false))
     }
 
     /// Memory that kernels can reach: on the device, or else pinned on the host.

@@ -1,5 +1,8 @@
 //! The copier for host memory. It runs each job at once, so callers keep tiles small.
 
+#[cfg(target_arch = "x86_64")]
+mod stream;
+
 use std::ptr;
 
 use super::{Copier, JobId, Task, digest};
@@ -40,6 +43,12 @@ impl Copier for HostCopier {
 /// A peer may be rewriting a mapped source, so no reference to it is ever made; what is read then
 /// is garbage that no seal follows.
 pub unsafe fn copy(tile: &Tile) {
+    // A packed destination is read again at once, and so may a small request be.
+    #[cfg(target_arch = "x86_64")]
+    if tile.packed() != Some(End::Dst) && tile.bytes() >= 64 << 10 {
+        // SAFETY: the caller makes the same promise.
+        return unsafe { stream::copy(tile) };
+    }
     for runs in tile.all_runs() {
         // SAFETY: each run lies inside the tile.
         runs.for_each(|src, dst| unsafe {
