@@ -1,0 +1,116 @@
+//! How long gen waits after prefill's last layer, with and without streaming. Prefill is simulated
+//! by sleeping, and takes as long as the unstreamed transfer. Both ranks are in this process.
+//!
+//! Pass `cuda` to run it on device memory.
+
+use std::time::{Duration, Instant};
+
+use kvferry::{
+    Backend, Config, Element, Filled, Geometry, Memory, Paging, Pool, ReceiveRequest, SendRequest,
+    Shard, Transceiver,
+};
+
+mod support;
+use support::{Outcome, Spread};
+
+const LAYERS: u32 = 32;
+const TOKENS: u32 = 4096;
+const BUFFER_BYTES: usize = 8 * TOKENS as usize * 128 * 2;
+const ROUNDS: u64 = 5;
+
+struct Pair {
+    ctx: Transceiver,
+    decode: Transceiver,
+    /// Requests take turns at these, so that no earlier transfer leaves the right bytes behind.
+    prompts: Vec<(Filled, Vec<u8>)>,
+    requests: u64,
+}
+
+/// Each buffer is its own window on the noise.
+fn values(noise: &[u8], buffer: usize) -> &[u8] {
+    &noise[buffer..][..BUFFER_BYTES]
+}
+
+impl Pair {
+    fn new(backend: Backend, memory: Memory) -> Outcome<Self> {
+        let llama = Geometry::attention(LAYERS, 8, 128, Element::Bf16);
+        let rank = |prompts| {
+            let layout = llama.layout(Shard::WHOLE, Paging::new(prompts * TOKENS / 16, 16))?;
+            let mut config = Config::default();
+            config.backends = vec![backend];
+            Transceiver::new(&Pool::new(layout, memory)?, config)
+        };
+        let (ctx, decode) = (rank(2)?, rank(1)?);
+        let prompt = |seed| {
+            let mut noise = vec![0; BUFFER_BYTES + 2 * LAYERS as usize];
+            fastrand::Rng::with_seed(seed).fill(&mut noise);
+            let mut lease = ctx.pool().allocate(TOKENS)?;
+            for (index, buffer) in ctx.pool().layout().buffers().iter().enumerate() {
+                lease.write(buffer.layer, buffer.role, values(&noise, index))?;
+            }
+            Ok((lease.into_filled(), noise))
+        };
+        let prompts = (0..2).map(prompt).collect::<kvferry::Result<_>>()?;
+        Ok(Self { ctx, decode, prompts, requests: 0 })
+    }
+
+    /// Returns the wait after the last layer.
+    fn transfer(&mut self, prefill: Duration, streamed: bool) -> Outcome<Duration> {
+        self.requests += 1;
+        let (blocks, noise) = &self.prompts[self.requests as usize % 2];
+        let mut stream =
+            self.ctx.respond_and_stream(SendRequest::new(self.requests, blocks.clone()))?;
+        let request =
+            ReceiveRequest::new(stream.ticket().clone(), self.decode.pool().allocate(TOKENS)?);
+        let receiving = self.decode.request_and_receive_async(request)?;
+        let start = Instant::now();
+        for done in 1..=LAYERS {
+            std::thread::sleep(
+                (start + prefill * done / LAYERS).saturating_duration_since(Instant::now()),
+            );
+            if streamed && done < LAYERS {
+                stream.mark_ready(0..done, TOKENS, None);
+            }
+        }
+        let last_layer = Instant::now();
+        let sending = stream.finish(None, None);
+        let received = receiving.wait()?;
+        let wait = last_layer.elapsed();
+        sending.wait()?;
+        for (index, buffer) in self.decode.pool().layout().buffers().iter().enumerate() {
+            support::check(
+                received.blocks().read(buffer.layer, buffer.role)? == values(noise, index),
+            )?;
+        }
+        Ok(wait)
+    }
+}
+
+fn main() -> Outcome {
+    let cases: &[_] = if std::env::args().any(|argument| argument == "cuda") {
+        &[(Backend::Cuda, Memory::Cuda(0)), (Backend::Tcp, Memory::Cuda(0))]
+    } else {
+        &[(Backend::Shm, Memory::Host), (Backend::Tcp, Memory::Host)]
+    };
+    println!(
+        "| Back end | Memory | Unstreamed, ms | Streamed, ms | Ratio |\n|---|---|---|---|---|"
+    );
+    for &(backend, memory) in cases {
+        let mut pair = Pair::new(backend, memory)?;
+        // Touches each prompt's pages once.
+        for _ in 0..2 {
+            pair.transfer(Duration::ZERO, false)?;
+        }
+        let mut prefill = pair.transfer(Duration::ZERO, false)?;
+        let (mut whole, mut streamed) = (Vec::new(), Vec::new());
+        for _ in 0..ROUNDS {
+            prefill = pair.transfer(prefill, false)?;
+            whole.push(prefill.as_secs_f64() * 1e3);
+            streamed.push(pair.transfer(prefill, true)?.as_secs_f64() * 1e3);
+        }
+        let (whole, streamed) = (Spread::of(whole), Spread::of(streamed));
+        let ratio = 100.0 * streamed.median / whole.median;
+        println!("| {backend} | {memory:?} | {whole:.2} | {streamed:.2} | {ratio:.0}% |");
+    }
+    Ok(())
+}
