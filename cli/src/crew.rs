@@ -21,7 +21,7 @@ const WRITE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Child processes that report events of type `E`. Dropping it kills them.
 pub struct Crew<E> {
-    members: Vec<(Child, UnixStream)>,
+    members: Vec<(Child, Option<UnixStream>)>,
     sender: Sender<(usize, Option<E>)>,
     events: Receiver<(usize, Option<E>)>,
 }
@@ -50,7 +50,7 @@ impl<E: DeserializeOwned + Send + 'static> Crew<E> {
         // SAFETY: the closure makes two system calls, and neither allocates nor locks.
         let child = unsafe { command.pre_exec(die_with_parent) }.spawn();
         let (index, sender) = (self.members.len(), self.sender.clone());
-        self.members.push((child.context("cannot start a rank's process")?, ours));
+        self.members.push((child.context("cannot start a rank's process")?, Some(ours)));
         std::thread::Builder::new().spawn(move || {
             let events = lines.map_while(|line| serde_json::from_str(&line.ok()?).ok());
             events.map(Some).chain([None]).try_for_each(|event| sender.send((index, event))).ok()
@@ -60,7 +60,7 @@ impl<E: DeserializeOwned + Send + 'static> Crew<E> {
 
     /// Sends a child one message.
     pub fn tell(&self, index: usize, message: &impl Serialize) -> Result<()> {
-        write_line(&self.members[index].1, message)
+        write_line(self.members[index].1.as_ref().context("the rank was killed")?, message)
     }
 
     /// The next event with its child's index, or `None` once `until` has passed. A child's last
@@ -75,8 +75,10 @@ impl<E: DeserializeOwned + Send + 'static> Crew<E> {
 
     /// Kills a child unless it has ended, and says how it ended.
     pub fn kill(&mut self, index: usize) -> io::Result<ExitStatus> {
-        let child = &mut self.members[index].0;
+        let (child, socket) = &mut self.members[index];
         child.kill()?;
+        // A long run kills more children than a process may have descriptors.
+        *socket = None;
         child.wait()
     }
 }

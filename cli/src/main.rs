@@ -3,6 +3,7 @@
 mod crew;
 mod doctor;
 mod exit;
+mod soak;
 
 use std::process::ExitCode;
 
@@ -38,12 +39,18 @@ struct Cli {
 enum Command {
     /// Say which back ends work here, and what the others need
     Doctor,
+    /// Run many requests under random faults, and check every byte and block
+    Soak(soak::Args),
+    #[command(hide = true)]
+    SoakRank,
 }
 
 impl Command {
     fn run(self) -> anyhow::Result<Summary> {
         match self {
             Self::Doctor => Ok(doctor::run()),
+            Self::Soak(args) => soak::run(args),
+            Self::SoakRank => soak::rank::run(),
         }
     }
 }

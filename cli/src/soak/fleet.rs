@@ -1,0 +1,157 @@
+//! The instances that a soak runs, and their settings.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use kvferry::{Backend, Config, Memory, Order, Paging, Pool, Secret, Shard, Side};
+use serde::{Deserialize, Serialize};
+
+use super::content;
+
+/// The most requests, and tokens, open between one ctx instance and one gen instance.
+pub const PAIR_REQUESTS: usize = 12;
+pub const PAIR_TOKENS: u32 = 2 * content::MAX_TOKENS;
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct InstanceSpec {
+    pub side: Side,
+    tp: u32,
+    pp: u32,
+    block_tokens: u32,
+    token_major: bool,
+    /// Never killed or restarted, so that whatever it leaks adds up.
+    pub lasting: bool,
+    checksums: bool,
+}
+
+const fn instance(side: Side, tp: u32, pp: u32, block_tokens: u32) -> InstanceSpec {
+    let (token_major, lasting, checksums) = (false, false, false);
+    InstanceSpec { side, tp, pp, block_tokens, token_major, lasting, checksums }
+}
+
+pub const INSTANCES: [InstanceSpec; 6] = [
+    InstanceSpec { lasting: true, ..instance(Side::Ctx, 2, 1, 16) },
+    instance(Side::Ctx, 1, 1, 128),
+    InstanceSpec { token_major: true, ..instance(Side::Ctx, 1, 2, 32) },
+    InstanceSpec { lasting: true, token_major: true, ..instance(Side::Gen, 1, 2, 24) },
+    instance(Side::Gen, 1, 1, 128),
+    InstanceSpec { checksums: true, ..instance(Side::Gen, 3, 1, 64) },
+];
+
+/// Every ctx instance with every gen instance, by their places in [`INSTANCES`].
+pub fn pairs() -> impl Iterator<Item = [usize; 2]> {
+    let of = |side| (0..INSTANCES.len()).filter(move |&place| INSTANCES[place].side == side);
+    of(Side::Ctx).flat_map(move |ctx| of(Side::Gen).map(move |generation| [ctx, generation]))
+}
+
+impl InstanceSpec {
+    pub fn size(&self) -> u32 {
+        self.tp * self.pp
+    }
+
+    pub fn name(&self) -> String {
+        let side = if self.side == Side::Ctx { "ctx" } else { "gen" };
+        format!("{side} tp{}pp{}", self.tp, self.pp)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Timing {
+    pub peer_timeout: Duration,
+    pub deadline: Duration,
+    /// The mean time between process faults.
+    pub fault_interval: Duration,
+    /// How far past its own bound anything may run before it counts as hung.
+    pub patience: Duration,
+}
+
+impl Timing {
+    /// On a GPU a process takes a second to start, and waits for its turn at the card.
+    pub fn new(on_device: bool, patience: Duration) -> Self {
+        let [peer_timeout, deadline, fault_interval] =
+            if on_device { [1500, 6000, 1000] } else { [500, 3000, 200] }
+                .map(Duration::from_millis);
+        Self { peer_timeout, deadline, fault_interval, patience }
+    }
+}
+
+/// A defect in the soak's own ranks, which the soak must report.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+pub enum Plant {
+    WrongByte,
+    LateWrite,
+    Leak,
+    LostRequest,
+    FrozenRank,
+    Disagreement,
+    Crash,
+}
+
+/// What all ranks of a run share.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Fleet {
+    pub on_device: bool,
+    pub backends: Vec<String>,
+    pub timing: Timing,
+    pub plant: Option<Plant>,
+    /// With the secret, keeps this run's dead addresses from leading to another program.
+    pub network: [u8; 2],
+    pub secret: [u8; 16],
+}
+
+impl Fleet {
+    /// Each rank has a loopback address to itself, so no other takes its port while it is down.
+    pub fn host(&self, place: usize, rank: u32) -> String {
+        let [b, c] = self.network;
+        format!("127.{b}.{c}.{}", 10 * (place as u32 + 1) + rank)
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RankSpec {
+    pub fleet: Fleet,
+    pub place: usize,
+    pub rank: u32,
+}
+
+impl RankSpec {
+    pub fn instance(&self) -> InstanceSpec {
+        INSTANCES[self.place]
+    }
+
+    /// A planted defect is in the first rank of one lasting instance.
+    pub fn plant(&self) -> Option<Plant> {
+        let side = |plant| if plant == Plant::WrongByte { Side::Ctx } else { Side::Gen };
+        let host = self.instance().lasting && self.rank == 0;
+        self.fleet.plant.filter(|&plant| host && side(plant) == self.instance().side)
+    }
+
+    pub fn pool(&self) -> Result<Pool> {
+        let InstanceSpec { tp, pp, block_tokens, token_major, .. } = self.instance();
+        let partners = pairs().filter(|pair| pair.contains(&self.place)).count() as u32;
+        let requests = partners * PAIR_REQUESTS as u32;
+        let blocks = partners * PAIR_TOKENS / block_tokens + 2 * requests;
+        let order = if token_major { Order::Nhd } else { Order::Hnd };
+        let paging = Paging::new(blocks, block_tokens).with_order(order).with_slots(2 * requests);
+        let layout = content::model().layout(Shard::new(tp, pp, self.rank)?, paging)?;
+        Ok(Pool::new(layout, if self.fleet.on_device { Memory::Cuda(0) } else { Memory::Host })?)
+    }
+
+    pub fn config(&self) -> Result<Config> {
+        let Fleet { timing, secret, backends, .. } = &self.fleet;
+        let mut config = Config::default();
+        config.secret = Some(Secret::new(secret)?);
+        config.backends =
+            backends.iter().map(|name| name.parse()).collect::<Result<Vec<Backend>, _>>()?;
+        // Gen takes its first choice, so ranks that differ put every back end to use.
+        config.backends.rotate_left((self.place + self.rank as usize) % backends.len());
+        config.kv_transfer_timeout = timing.deadline;
+        config.peer_timeout = timing.peer_timeout;
+        config.drain_timeout = timing.deadline;
+        config.checksums = self.instance().checksums;
+        config.staging_bytes = 64 << 20;
+        // The ranks outnumber the cores.
+        config.spin = Duration::ZERO;
+        Ok(config)
+    }
+}

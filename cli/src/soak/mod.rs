@@ -1,0 +1,69 @@
+//! `kvferry soak`: real processes under random faults, with every byte and block accounted for.
+//!
+//! This process is the router. It steps each instance's ranks in lockstep, as an engine's scheduler
+//! does, and they use only the library's public API.
+
+mod blocks;
+mod content;
+mod engine;
+mod fleet;
+mod instance;
+pub mod rank;
+mod router;
+mod script;
+mod talk;
+mod tally;
+mod traffic;
+
+use std::time::Duration;
+
+use anyhow::Result;
+use kvferry::Backend;
+
+use self::fleet::{Fleet, Plant, Timing};
+use crate::exit::{BadInput, Summary, require};
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// How long requests and faults go on. Starting and two audits add about ten seconds
+    #[arg(long, default_value_t = 30, value_parser = clap::value_parser!(u32).range(1..))]
+    seconds: u32,
+    /// Seeds the requests and faults. Their timing differs from run to run
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// `auto` mixes all that work here
+    #[arg(long, default_value = "auto", value_parser = ["auto", "tcp", "shm", "cuda", "ucx"])]
+    backend: String,
+    /// Where the pools are [default: cuda for that back end, else host]
+    #[arg(long, value_parser = ["host", "cuda"])]
+    memory: Option<String>,
+    /// Give the soak's own ranks a defect, to show that it is found
+    #[arg(long, hide = true)]
+    plant: Option<Plant>,
+    /// Seconds past its bound at which something counts as hung
+    #[arg(long, hide = true, default_value_t = 30)]
+    patience: u32,
+}
+
+pub fn run(args: Args) -> Result<Summary> {
+    let chosen: Option<Backend> = args.backend.parse().ok();
+    let on_device = args.memory.map_or(chosen == Some(Backend::Cuda), |memory| memory == "cuda");
+    let (unfit, memory) = if on_device { (Backend::Shm, "host") } else { (Backend::Cuda, "cuda") };
+    require!(chosen != Some(unfit), "the {unfit} back end needs --memory {memory}");
+    for needed in chosen.into_iter().chain(on_device.then_some(Backend::Cuda)) {
+        kvferry::probe(needed).map_err(|why| BadInput(format!("{needed}: {}", why.detail())))?;
+    }
+    let usable = |&backend: &Backend| {
+        chosen
+            .map_or_else(|| backend != unfit && kvferry::probe(backend).is_ok(), |it| it == backend)
+    };
+    let fleet = Fleet {
+        on_device,
+        backends: Backend::ALL.iter().copied().filter(usable).map(|it| it.to_string()).collect(),
+        timing: Timing::new(on_device, Duration::from_secs(args.patience.into())),
+        plant: args.plant,
+        network: [fastrand::u8(1..255), fastrand::u8(..)],
+        secret: fastrand::u128(..).to_le_bytes(),
+    };
+    router::run(fleet, args.seed, Duration::from_secs(args.seconds.into()))?.summary()
+}

@@ -1,0 +1,161 @@
+//! The course of a run: storms of requests and faults, each followed by a calm and an audit.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use fastrand::Rng;
+
+use super::content::MAX_TOKENS;
+use super::fleet::{Fleet, INSTANCES, pairs};
+use super::instance::{Instance, World};
+use super::script::{Script, weighted};
+use super::talk::Fault;
+use super::tally::{Footprint, Tally};
+use super::traffic::Traffic;
+use crate::crew::Crew;
+
+const TICK: Duration = Duration::from_millis(5);
+
+/// The most that one turn adds to the clock. A machine that stalls the router stalls the ranks too.
+const LONGEST_TURN: Duration = Duration::from_millis(100);
+
+/// A pair's first requests after a storm may still meet a link that is on its way down.
+const FRESH_TRIES: u32 = 5;
+
+struct Router {
+    world: World,
+    instances: Vec<Instance>,
+    traffic: Traffic,
+    turned: Instant,
+}
+
+pub fn run(fleet: Fleet, seed: u64, length: Duration) -> Result<Tally> {
+    let (rng, tally) = (Rng::with_seed(seed), Tally::default());
+    let mut world = World { crew: Crew::new(), fleet, rng, tally, now: Duration::ZERO };
+    let instances = (0..INSTANCES.len()).map(|place| Instance::start(place, &mut world));
+    let instances = instances.collect::<Result<_>>()?;
+    let mut router = Router { world, instances, traffic: Traffic::new(), turned: Instant::now() };
+    router.heal()?;
+    router.storm(length / 4)?;
+    router.world.tally.early = router.audit()?;
+    router.storm(length - length / 4)?;
+    router.world.tally.late = router.audit()?;
+    Ok(router.world.tally)
+}
+
+impl Router {
+    /// Turns until `done` holds. After a hang it does nothing, and returns false.
+    fn until(&mut self, mut done: impl FnMut(&mut Self) -> Result<bool>) -> Result<bool> {
+        while self.world.tally.hung == 0 {
+            if done(self)? {
+                return Ok(true);
+            }
+            self.turn()?;
+        }
+        Ok(false)
+    }
+
+    fn turn(&mut self) -> Result<()> {
+        let Self { world, instances, traffic, turned } = self;
+        instances.iter_mut().for_each(|instance| instance.call_if_due(world));
+        let mut until = Instant::now() + TICK;
+        while let Some((child, event)) = world.crew.next(until) {
+            if let Some(owner) = instances.iter_mut().find(|it| it.children().any(|it| it == child))
+            {
+                owner.hear(child, event, world)?;
+            }
+            until = *turned;
+        }
+        world.now += std::mem::replace(turned, Instant::now()).elapsed().min(LONGEST_TURN);
+        for place in 0..instances.len() {
+            if let Some(news) = instances[place].collect(world)? {
+                traffic.hear(place, news, instances, world);
+            }
+        }
+        traffic.watch_for_hangs(instances, world);
+        Ok(())
+    }
+
+    fn storm(&mut self, length: Duration) -> Result<()> {
+        let (started, mut next_fault) = (Instant::now(), self.world.now);
+        self.until(|Self { world, instances, traffic, .. }| {
+            for pair in pairs() {
+                while pair.iter().all(|&at| instances[at].is_serving()) && traffic.has_room(pair) {
+                    let (serial, deadline) = (world.tally.requests, world.fleet.timing.deadline);
+                    let script = Script::draw(&mut world.rng, serial, pair, deadline);
+                    traffic.start(script, pair, instances, world);
+                }
+            }
+            if next_fault <= world.now {
+                let interval = world.fleet.timing.fault_interval;
+                next_fault = world.now + interval.mul_f32(2.0 * world.rng.f32());
+                let faults = [
+                    (5, Fault::Kill),
+                    (3, Fault::Restart),
+                    (3, Fault::ShortStop),
+                    (2, Fault::LongStop),
+                ];
+                let fault = weighted(&mut world.rng, &faults);
+                let exposed: Vec<_> =
+                    instances.iter_mut().filter(|it| it.can_suffer(fault)).collect();
+                if let Some(victim) = world.rng.choice(exposed) {
+                    victim.strike(fault, world)?;
+                }
+            }
+            Ok(started.elapsed() >= length)
+        })?;
+        self.world.tally.seconds += started.elapsed().as_secs_f64();
+        Ok(())
+    }
+
+    /// Waits until every instance is up and every request has ended.
+    fn heal(&mut self) -> Result<bool> {
+        self.until(|it| Ok(it.traffic.is_empty() && it.instances.iter().all(Instance::is_well)))
+    }
+
+    /// Has every pair complete a fresh request, then checks the pools. Returns what the lasting
+    /// ranks hold, unless something hung.
+    fn audit(&mut self) -> Result<Option<Footprint>> {
+        self.heal()?;
+        self.traffic.proven.clear();
+        for tries in 0.. {
+            let unproven: Vec<_> = pairs().filter(|it| !self.traffic.proven.contains(it)).collect();
+            if unproven.is_empty() || self.world.tally.hung > 0 {
+                break;
+            }
+            let Self { world, instances, traffic, .. } = self;
+            for pair in unproven {
+                if tries == FRESH_TRIES {
+                    let [ctx, generation] = pair.map(|place| INSTANCES[place].name());
+                    world.tally.hang(format!("service from {ctx} to {generation} did not resume"));
+                    continue;
+                }
+                let (serial, deadline) = (world.tally.requests, world.fleet.timing.deadline);
+                traffic.start(
+                    Script::plain(serial, MAX_TOKENS / 4, deadline),
+                    pair,
+                    instances,
+                    world,
+                );
+            }
+            self.heal()?;
+        }
+        let timing = self.world.fleet.timing;
+        // Links that are no longer needed close within a peer timeout.
+        let settled = self.world.now + timing.peer_timeout;
+        let limit = settled + timing.deadline + timing.patience;
+        let quiet = |it: &Self| it.instances.iter().all(|it| it.is_well() && it.is_quiet());
+        if !self.until(|it| Ok(it.world.now > if quiet(it) { settled } else { limit }))? {
+            return Ok(None);
+        }
+        let Self { world, instances, .. } = self;
+        for instance in instances.iter_mut() {
+            if !instance.is_quiet() {
+                world.tally.violation(format!("{}'s tables did not empty", instance.spec.name()));
+            }
+            instance.audit(&mut world.tally);
+        }
+        let lasting = instances.iter().filter(|it| it.spec.lasting).flat_map(Instance::children);
+        Footprint::of(lasting.map(|child| world.crew.pid(child))).map(Some)
+    }
+}

@@ -1,0 +1,139 @@
+//! What the router and its ranks say to each other. Every call gets one reply.
+
+use std::time::Duration;
+
+use kvferry::{RequestId, Ticket};
+use serde::{Deserialize, Serialize};
+
+use super::fleet::RankSpec;
+
+/// Numbers a run's requests. Unlike an id, it is never reused, and it decides the bytes.
+pub type Serial = u64;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Call {
+    /// Make the pool, which lasts as long as the process.
+    Start(Box<RankSpec>),
+    /// Rank 0 opens a rendezvous, and replies with its address.
+    Host,
+    /// Start a transceiver, and reply with its address.
+    Join { rendezvous: String, listen: String },
+    /// One turn of an engine's loop: carry out the orders, then poll once.
+    Step { orders: Vec<Order>, prepare: Vec<RequestId> },
+    /// Shut the transceiver down, whatever is in flight.
+    Leave,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Order {
+    Issue(Serial, RequestId),
+    Send(Job<SendStyle>),
+    Receive(Job<ReceiveStyle>, Ticket),
+    Decline(Ticket),
+    Reject(Serial, RequestId),
+    /// The router has given the request up.
+    Abort(Serial),
+}
+
+/// One side of a request.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Job<Style> {
+    pub serial: Serial,
+    pub id: RequestId,
+    pub tokens: u32,
+    pub cached: u32,
+    pub timeout: Duration,
+    pub style: Style,
+    pub mishap: Option<Mishap>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum SendStyle {
+    Whole,
+    /// Behind a readiness event that fires in the next step.
+    Gated,
+    ByLayer,
+    ByToken,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ReceiveStyle {
+    Polled,
+    Gated,
+    /// Polled, after a bounded wait that makes a team vote in the background.
+    Watched,
+    Sync,
+    Awaited,
+}
+
+/// What one rank does wrong with a request, so many steps after its order.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Mishap {
+    pub fault: Fault,
+    pub rank: u32,
+    pub steps: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Fault {
+    Kill,
+    Restart,
+    ShortStop,
+    LongStop,
+    Cancel,
+    DroppedHandle,
+    FailedReadiness,
+    LateRank,
+    ShortDeadline,
+    Decline,
+    Reject,
+    StaleTicket,
+}
+
+impl Fault {
+    pub fn strikes_a_process(self) -> bool {
+        matches!(self, Self::Kill | Self::Restart | Self::ShortStop | Self::LongStop)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Outcome {
+    Completed,
+    Failed {
+        cause: String,
+        text: String,
+        refused: bool,
+    },
+    /// The request has ended with no handle to say how.
+    Unseen,
+}
+
+/// A rank's account of its pool and tables.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Balance {
+    /// Requests that the rank still waits for.
+    pub open: u64,
+    /// Released blocks under watch, and whatever the library says that it still has.
+    pub pending: u64,
+    pub held: u64,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Reply {
+    pub address: Option<String>,
+    /// Why a join or a shutdown failed, or why the transceiver has stopped.
+    pub error: Option<String>,
+    pub tickets: Vec<(Serial, Ticket)>,
+    /// Prepared ids, and whether gen has asked for each or withdrawn it.
+    pub heard: Vec<(RequestId, bool)>,
+    pub ended: Vec<(Serial, Outcome)>,
+    pub faults: Vec<Fault>,
+    /// The bytes of completed receives, by back end.
+    pub moved: Vec<(String, u64)>,
+    pub wrong: Vec<(u64, String)>,
+    pub quarantined: u64,
+    pub balance: Balance,
+    /// The status dump, while a request is long overdue.
+    pub overdue: Option<String>,
+}
