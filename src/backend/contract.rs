@@ -2,10 +2,8 @@
 //!
 //! All calls come from the driver's thread and must not wait for a peer or a device.
 
-use serde::{Deserialize, Serialize};
-
 use crate::layout::{End, Tile};
-use crate::proto::Attempt;
+use crate::wire::Label;
 use crate::{Error, Result};
 
 /// Wakes the driver, from any thread.
@@ -38,15 +36,6 @@ pub trait Copier {
     /// The driver is about to sleep. Arranges to wake it when a job ends, or returns false if it
     /// should poll again instead.
     fn arm(&mut self) -> bool;
-}
-
-/// Names a chunk on its link.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Label {
-    /// Gen's attempt.
-    pub attempt: Attempt,
-    /// Counts the flow's chunks from 0.
-    pub index: u64,
 }
 
 /// Where a chunk's bytes are: `(address, length)` runs, in order. Device memory is a single run.

@@ -11,5 +11,7 @@ pub mod staging;
 pub mod tcp;
 pub mod ucx;
 
-pub use contract::{Carrier, CarrierEvent, Copier, JobId, Label, Mapping, Pieces, Task, Wake};
+pub use contract::{Carrier, CarrierEvent, Copier, JobId, Mapping, Pieces, Task, Wake};
 pub use kind::Backend;
+
+pub use crate::wire::Label;

@@ -6,10 +6,18 @@ use serde::{Deserialize, Serialize};
 
 use super::Purpose;
 use crate::Error;
-use crate::backend::Label;
 use crate::error::{error, on_wire};
 use crate::layout::{Layout, Leg};
-use crate::proto::{Seat, ToCtx, ToGen};
+use crate::proto::{Attempt, Seat, ToCtx, ToGen};
+
+/// Names a chunk on its link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Label {
+    /// Gen's attempt.
+    pub attempt: Attempt,
+    /// Counts the flow's chunks from 0.
+    pub index: u64,
+}
 
 /// One rank of a team.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

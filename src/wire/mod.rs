@@ -7,7 +7,7 @@ mod greeting;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub use frame::{Frame, Member, Terms};
+pub use frame::{Frame, Label, Member, Terms};
 pub use greeting::{Greeting, Purpose, Secret};
 
 use crate::Result;
