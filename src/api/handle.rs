@@ -58,6 +58,18 @@ impl Claim {
         self.state()
     }
 
+    fn poll_state(&self, context: &Context<'_>) -> Poll<State> {
+        let task = context.waker().clone();
+        self.team.hub().update(|state| state.watch(self.attempt, Some(task)));
+        match self.state() {
+            State::InProgress => {
+                self.team.vote_in_background();
+                Poll::Pending
+            }
+            last => Poll::Ready(last),
+        }
+    }
+
     fn poll(&mut self, context: &Context<'_>) -> Poll<Ending> {
         let task = context.waker().clone();
         self.team.hub().update(|state| state.watch(self.attempt, Some(task)));
@@ -164,6 +176,14 @@ macro_rules! handle {
             /// In a team, a helper thread votes from now until the request ends.
             pub fn wait_timeout(&self, timeout: Duration) -> State {
                 self.claim.wait_timeout(timeout)
+            }
+
+            /// The final state, or else the task is woken when there is one. Unlike awaiting, it
+            /// keeps the handle, so a task that gives up can still cancel and get its blocks back.
+            ///
+            /// In a team, a helper thread votes from now until the request ends.
+            pub fn poll_state(&self, context: &mut Context<'_>) -> Poll<State> {
+                self.claim.poll_state(context)
             }
         }
 

@@ -288,7 +288,7 @@ impl State {
     /// Notes that somebody waits for an open request, and which task to wake, if any.
     pub fn watch(&mut self, attempt: Attempt, task: Option<Waker>) {
         if let Some(slot) = self.slots.get_mut(&attempt).filter(|slot| slot.ending.is_none()) {
-            slot.task = task;
+            slot.task = task.or(slot.task.take());
             self.events += u64::from(self.awaited.insert(attempt) && self.waiters > 0);
         }
     }
