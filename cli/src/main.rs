@@ -1,9 +1,17 @@
 //! The `kvferry` command.
 
+mod bench;
+mod cache;
 mod crew;
 mod doctor;
 mod exit;
+mod image;
+mod job;
+mod ranks;
+mod shape;
 mod soak;
+mod transfer;
+mod units;
 
 use std::process::ExitCode;
 
@@ -12,6 +20,7 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 use exit::Summary;
+use ranks::Rank;
 
 /// Moves an LLM's paged KV cache from prefill (ctx) ranks to decode (gen) ranks.
 ///
@@ -37,8 +46,16 @@ struct Cli {
 
 #[derive(Debug, Subcommand)]
 enum Command {
+    /// Move a request between rank processes, and check every byte
+    Transfer(Box<transfer::Args>),
+    /// Time receives beside the fastest plain copy, and check every byte
+    Bench(bench::Args),
     /// Say which back ends work here, and what the others need
     Doctor,
+    #[command(hide = true)]
+    TransferRank,
+    #[command(hide = true)]
+    BenchRank,
     /// Run many requests under random faults, and check every byte and block
     Soak(soak::Args),
     #[command(hide = true)]
@@ -48,7 +65,11 @@ enum Command {
 impl Command {
     fn run(self) -> anyhow::Result<Summary> {
         match self {
+            Self::Transfer(args) => transfer::run(*args),
+            Self::Bench(args) => bench::run(args),
             Self::Doctor => Ok(doctor::run()),
+            Self::TransferRank => Rank::serve(transfer::rank::run),
+            Self::BenchRank => Rank::serve(bench::rank::run),
             Self::Soak(args) => soak::run(args),
             Self::SoakRank => soak::rank::run(),
         }

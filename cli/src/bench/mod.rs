@@ -1,0 +1,202 @@
+//! `kvferry bench`: times receives beside the fastest plain copy, and checks every byte.
+
+mod ceiling;
+mod fragments;
+mod memory;
+pub mod rank;
+mod shuffle;
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use clap::value_parser;
+use kvferry::{Side, Ticket};
+use rustix::time::{ClockId, clock_gettime};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use self::ceiling::Kind;
+use self::shuffle::WARM_UP_ROUNDS;
+use crate::exit::{BadInput, Summary};
+use crate::job::{CacheArgs, Job, TransportArgs, Workload};
+use crate::ranks::{Assignment, Leg, Ranks};
+use crate::units::{parse_bytes, show_bytes};
+
+/// The time that several gen ranks are given to hear when to start.
+const NOTICE: Duration = Duration::from_micros(500);
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// The size of each contiguous run, in place of a model
+    #[arg(long, value_parser = parse_bytes, value_name = "BYTES")]
+    #[arg(requires = "total", conflicts_with = "CacheArgs")]
+    fragment: Option<u64>,
+    /// The size of the request, rounded down to whole fragments
+    #[arg(long, value_parser = parse_bytes, value_name = "BYTES")]
+    #[arg(requires = "fragment", conflicts_with = "CacheArgs")]
+    total: Option<u64>,
+    /// Make a fragment below 4 KiB a block of its own, and not a head's slice of a block
+    #[arg(long, requires = "fragment")]
+    whole_blocks: bool,
+    /// How many timed runs follow the warm-up
+    #[arg(long, default_value_t = 7, value_parser = value_parser!(u32).range(1..=1_000_000))]
+    #[arg(value_name = "N")]
+    runs: u32,
+    /// The share of the GPU that copies may use, in (0, 1]
+    #[arg(long, default_value_t = 1.0, value_name = "SHARE")]
+    gpu_share: f32,
+    /// How long threads poll before they sleep [default: the library's]
+    #[arg(long, value_name = "MICROSECONDS")]
+    spin_us: Option<u32>,
+    #[command(flatten)]
+    cache: CacheArgs,
+    #[command(flatten)]
+    transport: TransportArgs,
+}
+
+/// The clock that all processes of a host share.
+fn now() -> Duration {
+    clock_gettime(ClockId::Monotonic).try_into().unwrap_or_default()
+}
+
+/// When one gen rank began and ended.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+struct Lap {
+    start: Duration,
+    end: Duration,
+}
+
+/// The seconds that each run took, sorted.
+struct Times(Vec<f64>);
+
+impl Times {
+    fn new(mut seconds: Vec<f64>) -> Self {
+        seconds.sort_by(f64::total_cmp);
+        Self(seconds)
+    }
+
+    fn median(&self) -> f64 {
+        self.0[self.0.len() / 2].midpoint(self.0[(self.0.len() - 1) / 2])
+    }
+
+    /// The median, lowest and highest speeds, in 10^9 bytes a second.
+    fn gbps(&self, bytes: u64) -> [f64; 3] {
+        [self.median(), self.0[self.0.len() - 1], self.0[0]].map(|it| bytes as f64 / it / 1e9)
+    }
+
+    fn describe(&self, bytes: u64) -> String {
+        let ([median, low, high], time) =
+            (self.gbps(bytes), Duration::from_secs_f64(self.median()));
+        format!("{median:8.2} GB/s ({low:.2} to {high:.2}), {time:.1?}")
+    }
+}
+
+pub fn run(args: Args) -> Result<Summary> {
+    let workload = match args.fragment.zip(args.total) {
+        Some((fragment, total)) => fragments::workload(fragment, total, args.whole_blocks)?,
+        None => args.cache.workload(),
+    };
+    let mut job = Job::new(workload, args.transport)?;
+    job.gpu_share = args.gpu_share;
+    job.spin = args.spin_us.map(|micros| Duration::from_micros(micros.into()));
+    job.config().validate().map_err(|why| BadInput(why.detail().into()))?;
+    let cache = job.open_cache()?;
+    job.check_memory(&cache, &job.all_seats(), |seat, _| {
+        ceiling::scratch_bytes(&job, &cache, seat)
+    })?;
+
+    let rounds = WARM_UP_ROUNDS + args.runs;
+    let mut ranks = Ranks::start("bench-rank", &Assignment::all_local(&job)?, &rounds)?;
+    ranks.form_teams()?;
+    let (mut ours, mut ceiling, mut legs) = (Vec::new(), Vec::new(), Vec::new());
+    for round in 0..rounds {
+        let step = format!("round {} of {rounds}", round + 1);
+        let (receive, copy) = play(&mut ranks, &job, &step, &mut legs).context(step)?;
+        if round >= WARM_UP_ROUNDS {
+            ours.push(receive);
+            ceiling.push(copy);
+        }
+    }
+    ranks.tell(None, |_| ());
+    ranks.gather::<()>(None, "shutting down")?;
+    Ok(summarise(&job, args.fragment, &legs, &Times::new(ours), &Times::new(ceiling)))
+}
+
+/// One receive and one plain copy. Returns the seconds that each took.
+fn play(ranks: &mut Ranks, job: &Job, step: &str, legs: &mut Vec<Leg>) -> Result<(f64, f64)> {
+    let (ctx, r#gen) = (Some(Side::Ctx), Some(Side::Gen));
+    let start = || if job.workload.r#gen.shape.ranks() > 1 { now() + NOTICE } else { now() };
+    // Gen does its slow work first, so that ctx has not gone cold when the clock starts.
+    ranks.tell(r#gen, |_| ());
+    ranks.gather::<()>(r#gen, step)?;
+    ranks.tell(ctx, |_| ());
+    let tickets: Vec<Ticket> =
+        ranks.gather::<Vec<_>>(ctx, step)?.into_iter().flat_map(|it| it.1).collect();
+    let at = start();
+    ranks.tell(r#gen, |seat| (at, tickets.iter().find(|it| it.id() == u64::from(job.group(seat)))));
+    let receive = span(ranks, step)?;
+
+    // No rank checks until all have finished, or it would slow the others.
+    ranks.tell(None, |_| ());
+    *legs = ranks.gather::<Vec<Leg>>(None, step)?.into_iter().flat_map(|it| it.1).collect();
+    let at = start();
+    ranks.tell(r#gen, |_| at);
+    Ok((receive, span(ranks, step)?))
+}
+
+/// The seconds from the first gen rank's start to the last one's end.
+fn span(ranks: &mut Ranks, step: &str) -> Result<f64> {
+    let laps = ranks.gather::<Lap>(Some(Side::Gen), step)?;
+    let start = laps.iter().map(|(_, lap)| lap.start).min().unwrap_or_default();
+    let end = laps.iter().map(|(_, lap)| lap.end).max().unwrap_or_default();
+    Ok((end - start).as_secs_f64())
+}
+
+fn summarise(
+    job: &Job,
+    fragment: Option<u64>,
+    legs: &[Leg],
+    ours: &Times,
+    ceiling: &Times,
+) -> Summary {
+    let bytes = legs.iter().map(|leg| leg.bytes).sum();
+    let ([gbps, gbps_min, gbps_max], [limit, limit_min, limit_max]) =
+        (ours.gbps(bytes), ceiling.gbps(bytes));
+    let (backend, transport) =
+        (Leg::backends(legs, job), Leg::distinct(legs, |leg| leg.transport.clone(), "; "));
+    let (Workload { source, ctx, r#gen }, kind) = (&job.workload, Kind::of(job).describe());
+    let what = match fragment {
+        Some(fragment) => format!("in fragments of {}", show_bytes(fragment)),
+        None => format!("of {source}, ctx {ctx} -> gen {gen}"),
+    };
+    let (runs, ratio) = (ours.0.len(), gbps / limit);
+    let text = [
+        format!("{} {what}, by {backend} over {transport}", show_bytes(bytes)),
+        format!("kvferry {}", ours.describe(bytes)),
+        format!("ceiling {}: {kind}", ceiling.describe(bytes)),
+        format!(
+            "{:.0}% of the ceiling; medians of {runs} runs, every byte checked\n",
+            ratio * 100.0
+        ),
+    ];
+    let json = json!({
+        "state": kvferry::State::Completed.to_string(),
+        "backend": backend,
+        "transport": transport,
+        "memory": job.memory,
+        "fragment": fragment,
+        "bytes": bytes,
+        "runs": runs,
+        "seconds": ours.median(),
+        "gbps": gbps,
+        "gbps_min": gbps_min,
+        "gbps_max": gbps_max,
+        "ceiling": kind,
+        "ceiling_seconds": ceiling.median(),
+        "ceiling_gbps": limit,
+        "ceiling_gbps_min": limit_min,
+        "ceiling_gbps_max": limit_max,
+        "ratio": ratio,
+    });
+    Summary { text: text.join("\n"), json, failure: None }
+}

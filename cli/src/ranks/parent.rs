@@ -1,0 +1,143 @@
+//! The parent's end: starts ranks, waits for their replies, and notices when one fails.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Error, Result, anyhow, ensure};
+use kvferry::Side;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::{Assignment, Event, HEARTBEAT};
+use crate::crew::Crew;
+use crate::exit::{BadInput, note};
+use crate::job::{Job, Seat};
+
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(2);
+
+/// How long a rank's complaint waits for word of a death that would explain it.
+const INQUEST: Duration = Duration::from_millis(100);
+
+/// Rank processes. Dropping it kills them.
+pub struct Ranks {
+    crew: Crew<Event>,
+    job: Job,
+    seats: Vec<Seat>,
+    replies: Vec<Option<serde_json::Value>>,
+    /// For each rank, how long this process has listened without hearing from it.
+    silences: Vec<Duration>,
+    started: Instant,
+    last_note: Instant,
+}
+
+impl Ranks {
+    /// Starts `subcommand` for each assignment, and sends it `task` too.
+    pub fn start(
+        subcommand: &str,
+        assignments: &[Assignment],
+        task: &impl Serialize,
+    ) -> Result<Self> {
+        let mut crew = Crew::new();
+        for assignment in assignments {
+            let index = crew.spawn(&[subcommand])?;
+            tracing::info!("{} is process {}", assignment.seat, crew.pid(index));
+            crew.tell(index, &(assignment, task))?;
+        }
+        Ok(Self {
+            crew,
+            job: assignments[0].job.clone(),
+            seats: assignments.iter().map(|it| it.seat).collect(),
+            replies: vec![None; assignments.len()],
+            silences: vec![Duration::ZERO; assignments.len()],
+            started: Instant::now(),
+            last_note: Instant::now(),
+        })
+    }
+
+    /// The other half of [`Rank::join`](super::Rank::join).
+    pub fn form_teams(&mut self) -> Result<()> {
+        let meetings: Vec<(Seat, Option<String>)> = self.gather(None, "filling pools")?;
+        let team = |seat: Seat| (seat.side, self.job.group(seat));
+        self.tell(None, |seat| {
+            let mates = meetings.iter().filter(|(mate, _)| team(*mate) == team(seat));
+            mates.filter_map(|(_, meeting)| meeting.as_ref()).next()
+        });
+        self.gather::<()>(None, "forming teams").map(drop)
+    }
+
+    /// Gives an order to each rank of one side, or of both.
+    pub fn tell<M: Serialize>(&self, side: Option<Side>, order: impl Fn(Seat) -> M) {
+        for index in self.on(side) {
+            // A rank that cannot be told is dead or stopped, which the next gather reports.
+            let _ = self.crew.tell(index, &order(self.seats[index]));
+        }
+    }
+
+    /// Waits for a reply from each rank of one side, or of both, for as long as all are alive.
+    pub fn gather<R: DeserializeOwned>(
+        &mut self,
+        side: Option<Side>,
+        step: &str,
+    ) -> Result<Vec<(Seat, R)>> {
+        let asked = self.on(side);
+        loop {
+            let done = asked.iter().filter(|&&index| self.replies[index].is_some()).count();
+            if done == asked.len() {
+                break;
+            }
+            self.listen()?;
+            if self.last_note.elapsed() >= PROGRESS_INTERVAL {
+                let (seconds, ranks) = (self.started.elapsed().as_secs(), asked.len());
+                note(&format!("[{seconds:3} s] {step}: {done} of {ranks} ranks are done"));
+                self.last_note = Instant::now();
+            }
+        }
+        let take = |index: usize| {
+            let reply = self.replies[index].take().unwrap_or_default();
+            Ok((self.seats[index], serde_json::from_value(reply)?))
+        };
+        asked.into_iter().map(take).collect()
+    }
+
+    fn on(&self, side: Option<Side>) -> Vec<usize> {
+        let chosen = |&index: &usize| side.is_none_or(|side| self.seats[index].side == side);
+        (0..self.seats.len()).filter(chosen).collect()
+    }
+
+    /// Takes one event, if one comes soon.
+    fn listen(&mut self) -> Result<()> {
+        let since = Instant::now();
+        let heard = self.crew.next(since + HEARTBEAT);
+        // Time for which the whole command was suspended is no rank's silence.
+        let listened = since.elapsed().min(HEARTBEAT);
+        self.silences.iter_mut().for_each(|silence| *silence += listened);
+        if let Some((index, event)) = heard {
+            self.silences[index] = Duration::ZERO;
+            match event {
+                Some(Event::Alive) => {}
+                Some(Event::Reply(reply)) => self.replies[index] = Some(reply),
+                Some(Event::Failed { bad_input, why }) => {
+                    let why = format!("{}: {why}", self.seats[index]);
+                    let complaint = if bad_input { BadInput(why).into() } else { anyhow!(why) };
+                    return Err(self.inquest().unwrap_or(complaint));
+                }
+                None => return Err(self.death(index)),
+            }
+        }
+        let limit = self.job.timeout.clamp(8 * HEARTBEAT, 40 * HEARTBEAT);
+        for (seat, &silence) in self.seats.iter().zip(&self.silences) {
+            ensure!(silence < limit, "{seat} has been silent for {limit:?}");
+        }
+        Ok(())
+    }
+
+    fn inquest(&mut self) -> Option<Error> {
+        let until = Instant::now() + INQUEST;
+        let (index, _) = std::iter::from_fn(|| self.crew.next(until)).find(|it| it.1.is_none())?;
+        Some(self.death(index))
+    }
+
+    fn death(&mut self, index: usize) -> Error {
+        let how = self.crew.kill(index).map_or_else(|why| why.to_string(), |it| it.to_string());
+        anyhow!("{} died ({how})", self.seats[index])
+    }
+}

@@ -1,0 +1,126 @@
+//! `kvferry transfer`: moves a request between rank processes and checks every byte.
+
+mod dump;
+mod hosts;
+mod launcher;
+pub mod rank;
+mod summary;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::ValueEnum;
+use kvferry::{Side, Ticket};
+use serde::{Deserialize, Serialize};
+
+use crate::cache::Source;
+use crate::exit::{BadInput, Summary, require};
+use crate::job::{CacheArgs, Job, Seat, TransportArgs};
+use crate::ranks::{Leg, Ranks};
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// A safetensors file of layers.N.key and layers.N.value, each [heads, tokens, head_dim]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["model", "tokens"])]
+    input: Option<PathBuf>,
+    #[command(flatten)]
+    task: Task,
+    #[command(flatten)]
+    cache: CacheArgs,
+    #[command(flatten)]
+    transport: TransportArgs,
+    #[command(flatten)]
+    hosts: hosts::Args,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+enum Workflow {
+    /// Ctx sends, and gen receives in one blocking call
+    Sync,
+    /// Ctx sends, gen asks, and both poll
+    Async,
+    /// Ctx sends once it has learnt that every gen rank has asked
+    GenFirst,
+    /// Gen asks before ctx knows the request
+    AskFirst,
+}
+
+/// What ranks are told beside their job.
+#[derive(Debug, clap::Args, Serialize, Deserialize)]
+pub struct Task {
+    /// Who goes first, and how ranks wait
+    #[arg(long, default_value = "sync")]
+    workflow: Workflow,
+    /// Gen already has this prefix, so its whole gen blocks are not moved
+    #[arg(long, default_value_t = 0, value_name = "N")]
+    cached_tokens: u32,
+    /// Write each gen rank's raw pool to DIR/rankR.safetensors
+    #[arg(long, value_name = "DIR")]
+    dump: Option<PathBuf>,
+}
+
+/// A rank's account of its completed requests.
+#[derive(Debug, Serialize, Deserialize)]
+struct Moved {
+    legs: Vec<Leg>,
+    seconds: f64,
+}
+
+/// How far a run got.
+#[derive(Default)]
+struct Account {
+    moved: Vec<(Seat, Moved)>,
+    checked_bytes: u64,
+}
+
+pub fn run(Args { input, task, cache, transport, hosts }: Args) -> Result<Summary> {
+    let mut workload = cache.workload();
+    workload.source = input.map_or(workload.source, Source::File);
+    let job = Job::new(workload, transport)?;
+    let cache = job.open_cache()?;
+    let (cached, tokens) = (task.cached_tokens, cache.tokens);
+    require!(
+        cached <= tokens,
+        "--cached-tokens {cached} is more than the request's {tokens} tokens"
+    );
+    let assignments = hosts.assignments(&job)?;
+    let seats: Vec<_> = assignments.iter().map(|it| it.seat).collect();
+    let buffers = cache.geometry.tensors().len() as u64 / u64::from(job.workload.ctx.shape.pp);
+    // Gen checks a copy of its pool, and ctx makes one buffer's values at a time.
+    job.check_memory(&cache, &seats, |seat, pool| match seat.side {
+        Side::Gen => Ok(pool),
+        Side::Ctx => Ok(pool / buffers.max(1)),
+    })?;
+    if let Some(directory) = &task.dump {
+        let unusable = |why| BadInput(format!("--dump {}: {why}", directory.display()));
+        std::fs::create_dir_all(directory).map_err(unusable)?;
+    }
+    let mut account = Account::default();
+    let ranks = Ranks::start("transfer-rank", &assignments, &task)?;
+    match conduct(ranks, &job, hosts.tickets(&job), &mut account) {
+        Err(error) if error.is::<BadInput>() => Err(error),
+        ended => Ok(summary::summarise(&job, &cache, &task, account, ended.err())),
+    }
+}
+
+/// Plays the router. `tickets` are for a ctx that runs elsewhere.
+fn conduct(
+    mut ranks: Ranks,
+    job: &Job,
+    mut tickets: Vec<Ticket>,
+    account: &mut Account,
+) -> Result<()> {
+    ranks.form_teams()?;
+    ranks.tell(Some(Side::Ctx), |_| ());
+    let issued = ranks.gather::<Vec<Ticket>>(Some(Side::Ctx), "sending")?;
+    tickets.extend(issued.into_iter().flat_map(|(_, tickets)| tickets));
+    ranks.tell(Some(Side::Gen), |seat| {
+        tickets.iter().find(|it| it.id() == u64::from(job.group(seat)))
+    });
+    account.moved = ranks.gather(None, "waiting for the transfer")?;
+    ranks.tell(None, |_| ());
+    let checked = ranks.gather::<u64>(None, "checking every byte")?;
+    account.checked_bytes = checked.iter().map(|(_, bytes)| bytes).sum();
+    Ok(())
+}
