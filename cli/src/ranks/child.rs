@@ -118,7 +118,7 @@ impl Rank {
             None => Transceiver::new(pool, config),
         };
         let transceiver = transceiver.map_err(setting_up)?;
-        self.reply(())?;
+        self.reply(transceiver.address())?;
         Ok(transceiver)
     }
 

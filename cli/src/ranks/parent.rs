@@ -1,5 +1,6 @@
 //! The parent's end: starts ranks, waits for their replies, and notices when one fails.
 
+use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use anyhow::{Error, Result, anyhow, ensure};
@@ -22,7 +23,8 @@ pub struct Ranks {
     crew: Crew<Event>,
     job: Job,
     seats: Vec<Seat>,
-    replies: Vec<Option<serde_json::Value>>,
+    /// For each rank. One with nothing to wait for can be a step ahead.
+    replies: Vec<VecDeque<serde_json::Value>>,
     /// For each rank, how long this process has listened without hearing from it.
     silences: Vec<Duration>,
     started: Instant,
@@ -46,22 +48,26 @@ impl Ranks {
             crew,
             job: assignments[0].job.clone(),
             seats: assignments.iter().map(|it| it.seat).collect(),
-            replies: vec![None; assignments.len()],
+            replies: vec![VecDeque::new(); assignments.len()],
             silences: vec![Duration::ZERO; assignments.len()],
             started: Instant::now(),
             last_note: Instant::now(),
         })
     }
 
-    /// The other half of [`Rank::join`](super::Rank::join).
-    pub fn form_teams(&mut self) -> Result<()> {
+    /// The other half of [`Rank::join`](super::Rank::join). Returns each rank's team's address.
+    pub fn form_teams(&mut self) -> Result<Vec<(Seat, String)>> {
         let meetings: Vec<(Seat, Option<String>)> = self.gather(None, "filling pools")?;
         let team = |seat: Seat| (seat.side, self.job.group(seat));
         self.tell(None, |seat| {
             let mates = meetings.iter().filter(|(mate, _)| team(*mate) == team(seat));
             mates.filter_map(|(_, meeting)| meeting.as_ref()).next()
         });
-        self.gather::<()>(None, "forming teams").map(drop)
+        self.gather(None, "forming teams")
+    }
+
+    pub fn runs(&self, side: Side) -> bool {
+        !self.on(Some(side)).is_empty()
     }
 
     /// Gives an order to each rank of one side, or of both.
@@ -80,7 +86,7 @@ impl Ranks {
     ) -> Result<Vec<(Seat, R)>> {
         let asked = self.on(side);
         loop {
-            let done = asked.iter().filter(|&&index| self.replies[index].is_some()).count();
+            let done = asked.iter().filter(|&&index| !self.replies[index].is_empty()).count();
             if done == asked.len() {
                 break;
             }
@@ -92,7 +98,7 @@ impl Ranks {
             }
         }
         let take = |index: usize| {
-            let reply = self.replies[index].take().unwrap_or_default();
+            let reply = self.replies[index].pop_front().unwrap_or_default();
             Ok((self.seats[index], serde_json::from_value(reply)?))
         };
         asked.into_iter().map(take).collect()
@@ -114,7 +120,7 @@ impl Ranks {
             self.silences[index] = Duration::ZERO;
             match event {
                 Some(Event::Alive) => {}
-                Some(Event::Reply(reply)) => self.replies[index] = Some(reply),
+                Some(Event::Reply(reply)) => self.replies[index].push_back(reply),
                 Some(Event::Failed { bad_input, why }) => {
                     let why = format!("{}: {why}", self.seats[index]);
                     let complaint = if bad_input { BadInput(why).into() } else { anyhow!(why) };

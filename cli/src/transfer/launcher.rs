@@ -4,11 +4,10 @@ use anyhow::Result;
 
 use crate::exit::BadInput;
 
-/// Rank, size and local rank, innermost launcher first: torchrun, Open MPI, MPICH, srun.
-const VARIABLES: [[&str; 3]; 4] = [
+/// Rank, size and local rank, innermost launcher first: torchrun, Open MPI, srun.
+const VARIABLES: [[&str; 3]; 3] = [
     ["RANK", "WORLD_SIZE", "LOCAL_RANK"],
     ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"],
-    ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"],
     ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"],
 ];
 

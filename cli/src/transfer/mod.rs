@@ -6,6 +6,7 @@ mod launcher;
 pub mod rank;
 mod summary;
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -14,7 +15,7 @@ use kvferry::{Side, Ticket};
 use serde::{Deserialize, Serialize};
 
 use crate::cache::Source;
-use crate::exit::{BadInput, Summary, require};
+use crate::exit::{BadInput, Summary, note, require};
 use crate::job::{CacheArgs, Job, Seat, TransportArgs};
 use crate::ranks::{Leg, Ranks};
 
@@ -84,6 +85,8 @@ pub fn run(Args { input, task, cache, transport, hosts }: Args) -> Result<Summar
         cached <= tokens,
         "--cached-tokens {cached} is more than the request's {tokens} tokens"
     );
+    // The other side's shape must be possible too, wherever it runs.
+    job.all_seats().into_iter().try_for_each(|seat| job.layout(&cache, seat).map(drop))?;
     let assignments = hosts.assignments(&job)?;
     let seats: Vec<_> = assignments.iter().map(|it| it.seat).collect();
     let buffers = cache.geometry.tensors().len() as u64 / u64::from(job.workload.ctx.shape.pp);
@@ -111,10 +114,18 @@ fn conduct(
     mut tickets: Vec<Ticket>,
     account: &mut Account,
 ) -> Result<()> {
-    ranks.form_teams()?;
+    let teams = ranks.form_teams()?.into_iter();
+    let addresses: BTreeMap<_, _> =
+        teams.map(|(seat, address)| (job.group(seat), address)).collect();
     ranks.tell(Some(Side::Ctx), |_| ());
     let issued = ranks.gather::<Vec<Ticket>>(Some(Side::Ctx), "sending")?;
     tickets.extend(issued.into_iter().flat_map(|(_, tickets)| tickets));
+    if !ranks.runs(Side::Gen) {
+        note(&format!(
+            "ctx is ready: --connect {}",
+            Vec::from_iter(addresses.into_values()).join(",")
+        ));
+    }
     ranks.tell(Some(Side::Gen), |seat| {
         tickets.iter().find(|it| it.id() == u64::from(job.group(seat)))
     });

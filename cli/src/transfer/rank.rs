@@ -18,9 +18,6 @@ use crate::ranks::Rank;
 
 const RETRY: Duration = Duration::from_millis(20);
 
-/// In `ask-first`, how long ctx lets pass after gen has connected, so that the asks are in.
-const HEAD_START: Duration = Duration::from_millis(200);
-
 /// How long ctx waits for gen to hang up first, so that gen can still describe its links.
 const LINGER: Duration = Duration::from_secs(2);
 
@@ -34,8 +31,12 @@ pub fn run(rank: &mut Rank, task: Task) -> Result<()> {
     let checked_bytes = match rank.seat.side {
         Side::Ctx => send(rank, &task, &pool, prefill(&cache, &pool, tables)?).map(|()| 0)?,
         Side::Gen => {
-            receive(rank, &task, &pool, cache.tokens, tables.clone())?;
-            check(rank, &task, &cache, &pool, &tables)?
+            let got = receive(rank, &task, &pool, cache.tokens, tables.clone())?;
+            let checked_bytes = check(rank, &task, &cache, &pool, &tables)?;
+            let sent = aux(&rank.job, rank.job.group(rank.seat).into());
+            let (found, wanted) = (&got.first_tokens, &sent.first_tokens);
+            ensure!(got == sent, "the first token is {found:?}, not {wanted:?}");
+            checked_bytes
         }
     };
     let held = pool.usage().held;
@@ -102,9 +103,8 @@ fn await_asks(
     timeout: Duration,
 ) -> Result<()> {
     if workflow == Workflow::AskFirst && !ids.is_empty() {
-        let connected = eventually(timeout, || !transceiver.status().links.is_empty());
-        ensure!(connected, "gen did not connect within {timeout:?}");
-        std::thread::sleep(HEAD_START);
+        let asked = eventually(timeout, || transceiver.metrics().unclaimed > 0);
+        ensure!(asked, "gen did not ask within {timeout:?}");
         return Ok(());
     }
     for &id in ids {
@@ -121,7 +121,7 @@ fn receive(
     pool: &Pool,
     tokens: u32,
     tables: Vec<Table>,
-) -> Result<()> {
+) -> Result<Aux> {
     let transceiver = rank.join(pool)?;
     let ticket: Ticket = rank.hear()?;
     await_listener(ticket.address(), rank.job.timeout)?;
@@ -137,11 +137,10 @@ fn receive(
     };
     let seconds = started.elapsed().as_secs_f64();
     let legs = rank.legs(&transceiver, id as u32, received.shipments());
-    let (got, sent) = (received.aux(), &aux(&rank.job, id));
-    ensure!(got == sent, "the first token is {:?}, not {:?}", got.first_tokens, sent.first_tokens);
     rank.reply(Moved { legs, seconds })?;
     rank.hear::<()>()?;
-    Ok(transceiver.shutdown()?)
+    transceiver.shutdown()?;
+    Ok(received.aux().clone())
 }
 
 /// Lets gen start before ctx. Retrying the request would not do: one rank's failure ends the send.

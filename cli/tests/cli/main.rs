@@ -1,0 +1,9 @@
+//! Runs the `kvferry` binary as its users do.
+
+mod bad_input;
+mod bench;
+mod faults;
+mod fixture;
+mod hosts;
+mod run;
+mod transfer;
