@@ -58,3 +58,11 @@ pub mod internals {
         pub use crate::wire::*;
     }
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/layouts.md")]
+mod layouts_page {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/workflows.md")]
+mod workflows_page {}

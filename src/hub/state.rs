@@ -270,6 +270,10 @@ impl State {
         self.slots.get(&attempt)?.ending.as_ref()
     }
 
+    pub fn has_handle(&self, attempt: Attempt) -> bool {
+        self.slots.get(&attempt).is_some_and(|slot| !slot.abandoned)
+    }
+
     /// Whether the request has ended on this rank, whatever the team makes of it.
     pub fn ended_here(&self, attempt: Attempt) -> bool {
         self.core.stage(attempt).is_none_or(|stage| stage == Stage::Voting)

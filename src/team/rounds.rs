@@ -31,7 +31,7 @@ enum Purpose {
 #[derive(Debug, Serialize, Deserialize)]
 struct Entry {
     purpose: Purpose,
-    /// The rank did not wait before this round, since it had what it needed of itself.
+    /// The rank did not wait before this round, since it had what it needed or had no time left.
     eager: bool,
     ballot: Ballot,
 }
@@ -65,8 +65,9 @@ impl Pace {
             let votes = hub.read(|state| state.core().closing());
             hub.wait(after(self.pause), |state| state.core().closing() != votes);
         }
+        let ready = |state: &State| ready(state) || state.core().stopped().is_some();
         self.eager =
-            hub.wait(after(SLICE), |state| ready(state) || state.core().stopped().is_some());
+            hub.wait(after(SLICE), ready) || until.is_some_and(|until| until <= Instant::now());
     }
 
     fn after_round(&mut self, all_eager: bool) {
@@ -78,11 +79,18 @@ impl Pace {
 /// Stops the core if the caller's all-gather panics, so that no request waits for a vote.
 struct StopOnPanic<'a>(&'a Hub);
 
+impl StopOnPanic<'_> {
+    /// `thread::panicking` would not do: a caller may wait in a destructor, as its thread unwinds.
+    fn around<T>(self, call: impl FnOnce() -> T) -> T {
+        let result = call();
+        std::mem::forget(self);
+        result
+    }
+}
+
 impl Drop for StopOnPanic<'_> {
     fn drop(&mut self) {
-        if std::thread::panicking() {
-            self.0.step(Input::Stop(error!(RankLost, "the team's all-gather panicked")));
-        }
+        self.0.step(Input::Stop(error!(RankLost, "the team's all-gather panicked")));
     }
 }
 
@@ -100,9 +108,13 @@ impl Team {
         &self.hub
     }
 
-    /// Lets the other ranks see at once that this one has gone, unless a round is under way.
+    /// If this rank has stopped, lets the others see that at once. A thread that holds the
+    /// communicator is not waited for, so each calls this after it has let go.
     pub fn leave(&self) {
-        if let Some(Ok(mut communicator)) = self.communicator.as_ref().map(Mutex::try_lock) {
+        if let Some(communicator) = &self.communicator
+            && self.hub.read(|state| state.core().stopped().is_some())
+            && let Ok(mut communicator) = communicator.try_lock()
+        {
             *communicator = None;
         }
     }
@@ -145,9 +157,10 @@ impl Team {
             if self.hub.read(&done)
                 || self.round(&mut communicator, Purpose::Call(Call::Wait), &mut pace).is_err()
             {
-                return;
+                break;
             }
         }
+        self.leave();
     }
 
     /// Waits until `wanted` of a side's requests have ended, or until the instant, and takes the
@@ -167,7 +180,7 @@ impl Team {
                 let ready =
                     |state: &State| state.short_of(side, wanted) <= state.core().closing() as u64;
                 pace.before_round(&self.hub, Some(until), ready);
-                let short = self.hub.read(|state| state.short_of(side, wanted));
+                let short = self.hub.read(|state| rulings_needed(state, side, wanted));
                 let call = Call::Poll { side, short, expired: Instant::now() >= until };
                 let Ok(round) = self.round(communicator, Purpose::Call(call), &mut pace) else {
                     return false;
@@ -181,7 +194,10 @@ impl Team {
         if !agreed {
             self.hub.wait(Some(until), enough);
         }
-        self.hub.update(|state| state.report(side))
+        let report = self.hub.update(|state| state.report(side));
+        drop(communicator);
+        self.leave();
+        report
     }
 
     /// What the whole team has heard of these requests, once it has heard something of one, or
@@ -211,6 +227,8 @@ impl Team {
             if let Some((lists, expired)) = prepares.collect::<Option<(Vec<_>, Vec<_>)>>() {
                 let agreed = Interest::agreed(&lists);
                 if !agreed.is_empty() || expired.contains(&true) {
+                    drop(communicator);
+                    self.leave();
                     return Ok(agreed);
                 }
             }
@@ -224,7 +242,6 @@ impl Team {
         purpose: Purpose,
         pace: &mut Pace,
     ) -> Result<Round> {
-        let _guard = StopOnPanic(&self.hub);
         let mut over = communicator.take();
         let ballot = self.hub.read(|state| match state.core().stopped() {
             None => Ok(state.core().ballot()),
@@ -233,8 +250,9 @@ impl Team {
         let entry = Entry { purpose, eager: pace.eager, ballot };
         let gathered =
             over.as_deref_mut().ok_or_else(|| error!(RankLost, "this rank has left its team"));
-        let entries =
-            gathered.and_then(|over| gather(over, &entry, self.timeout)).and_then(in_step);
+        let entries = gathered
+            .and_then(|over| StopOnPanic(&self.hub).around(|| gather(over, &entry, self.timeout)))
+            .and_then(in_step);
         let entries = entries.inspect_err(|error| self.hub.step(Input::Stop(error.clone())))?;
         *communicator = over;
         pace.after_round(entries.iter().all(|entry| entry.eager));
@@ -243,6 +261,18 @@ impl Team {
         self.hub.step(Input::Tally(ballots.clone()));
         Ok(Round { purposes, ballots })
     }
+}
+
+/// How many rulings of the next round are sure to satisfy a poll. Rejections and requests whose
+/// handles are gone get rulings too, but no poll reports them.
+fn rulings_needed(state: &State, side: Side, wanted: usize) -> u64 {
+    let short = state.short_of(side, wanted);
+    if short == 0 {
+        return 0;
+    }
+    let votes = state.core().ballot().into_iter().filter(|vote| vote.side == side);
+    let attempts = votes.filter_map(|vote| state.core().attempt(side, vote.id));
+    short + attempts.filter(|&attempt| !state.has_handle(attempt)).count() as u64
 }
 
 impl Purpose {

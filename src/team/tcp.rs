@@ -5,12 +5,15 @@ use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, recv};
+
 use super::AllGather;
 use crate::error::{ensure, error};
 use crate::limits::{MAX_FRAME_BYTES, MAX_GREETING_BYTES, MAX_TEAM};
 use crate::proto::Seat;
 use crate::wire::{self, Frame, Greeting, Purpose};
-use crate::{Config, Error, Result};
+use crate::{Config, Error, Origin, Result};
 
 /// How often rank 0 looks for ranks that join, and they for rank 0.
 const RETRY: Duration = Duration::from_millis(5);
@@ -25,6 +28,14 @@ fn broken(why: io::Error) -> Error {
             error!(RankLost, "no answer in time")
         }
         _ => error!(RankLost, "the connection broke: {why}"),
+    }
+}
+
+/// Names the rank at the other end, unless the error is that rank's own account of a loss.
+fn blame(rank: u32) -> impl Fn(Error) -> Error {
+    move |why| match why.origin() {
+        Origin::Peer => why,
+        _ => error!(RankLost, "rank {rank}: {}", why.detail()),
     }
 }
 
@@ -73,6 +84,14 @@ impl Wire {
         match self.receive(MAX_FRAME_BYTES, until)? {
             Frame::Gather(values) => Ok(values),
             other => Err(other.out_of_turn("a gathered value")),
+        }
+    }
+
+    fn check_open(&self) -> Result<()> {
+        match recv(&self.0, &mut [0], RecvFlags::PEEK | RecvFlags::DONTWAIT) {
+            Ok((0, _)) => Err(error!(RankLost, "it has left")),
+            Ok(_) | Err(Errno::AGAIN) => Ok(()),
+            Err(why) => Err(broken(why.into())),
         }
     }
 
@@ -213,8 +232,11 @@ impl TcpAllGather {
     fn lead(&self, value: &[u8], until: Instant) -> Result<Vec<Vec<u8>>> {
         let mut values = vec![value.to_vec()];
         for (rank, wire) in (1..).zip(&self.wires) {
-            let named = |why: Error| error!(RankLost, "rank {rank}: {}", why.detail());
-            values.extend(wire.gathered(until).map_err(named)?.pop());
+            values.extend(wire.gathered(until).map_err(blame(rank))?.pop());
+        }
+        // A rank that has given up on this round has failed its requests, so its value is void.
+        for (rank, wire) in (1..).zip(&self.wires) {
+            wire.check_open().map_err(blame(rank))?;
         }
         let frame = Frame::Gather(values.clone());
         // Once one rank may have the result, all that are alive must get it. A dead one is found
@@ -246,7 +268,8 @@ impl AllGather for TcpAllGather {
         let values = match &self.wires[..] {
             [root] if self.rank > 0 => root
                 .send(&Frame::Gather(vec![value.to_vec()]), until)
-                .and_then(|()| root.gathered(until + GRACE)),
+                .and_then(|()| root.gathered(until + GRACE))
+                .map_err(blame(0)),
             wires => {
                 self.lead(value, until).inspect_err(|why| wires.iter().for_each(|it| it.part(why)))
             }

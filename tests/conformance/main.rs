@@ -1,17 +1,29 @@
 //! What kvferry promises, checked through its public interface.
+//!
+//! The cases in [`cases`] run on every route, that is, every back end and pairing of memories.
+//! The other modules check what no back end has a part in.
 
 #[path = "../support/mod.rs"]
 mod support;
 
-use kvferry::{Backend, Element, Geometry};
-use support::{Spec, transfer};
+mod agreement;
+mod cases;
+mod engines;
+mod models;
+mod polls;
+mod properties;
+mod route;
+mod upstream;
+mod workflows;
 
-#[test]
-fn a_request_moves_between_teams() {
-    let model = Geometry::attention(4, 4, 16, Element::Bf16);
-    for backend in [Backend::Tcp, Backend::Shm] {
-        let ctx = Spec::new(&model).shape(2, 2).over(backend).start();
-        let decode = Spec::new(&model).shape(4, 1).start_builtin();
-        assert_eq!(transfer(&ctx, &decode, 1, 30)[0][0].backend, backend);
-    }
+use std::fmt::Debug;
+
+use kvferry::{Cause, Failed};
+
+/// The failure that a request must have ended in.
+#[track_caller]
+fn failure<T: Debug, B: Debug>(outcome: Result<T, Failed<B>>, cause: Cause) -> Failed<B> {
+    let failed = outcome.unwrap_err();
+    assert_eq!(failed.error().cause(), cause, "{failed}");
+    failed
 }

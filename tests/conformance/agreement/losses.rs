@@ -1,0 +1,115 @@
+//! A rank is dead, silent or out of step.
+
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+
+use kvferry::{Cause, State, Wait};
+
+use super::{both, spec};
+use crate::cases::MOMENT;
+use crate::failure;
+use crate::support::{PATIENCE, Spec, ThreadGather, eventually, transfer};
+
+fn impatient(size: u32) -> Spec {
+    spec(size).with(|config| config.agreement_timeout = Duration::from_millis(1500))
+}
+
+#[test]
+fn a_dead_rank_fails_the_others_at_once() {
+    let ctx = spec(1).start();
+    for dead in [0, 2] {
+        for mut decode in both(spec(3).with(|config| config.agreement_timeout = 2 * PATIENCE)) {
+            let (send, start) = (ctx[0].send(1, 30), Instant::now());
+            drop(decode.0.remove(dead));
+            decode.each(|rank| {
+                let receive = || rank.request_and_receive_sync(rank.request(send.ticket(), 30));
+                failure(receive(), Cause::RankLost);
+                failure(receive(), Cause::RankLost);
+                rank.assert_idle();
+            });
+            assert!(start.elapsed() < PATIENCE);
+            send.cancel();
+            drop(send.wait());
+        }
+    }
+}
+
+#[test]
+fn a_silent_rank_is_named_and_does_not_complete_alone_later() {
+    let ctx = spec(1).start();
+    for silent in [0, 1] {
+        let decode = impatient(2).start_builtin();
+        let send = ctx[0].send(1, 30);
+        let mut receives = decode.receive(send.ticket(), 30);
+        // Both ranks have their bytes, so both will vote for completion.
+        ctx.sent(vec![send]);
+        let voting = |rank: usize| decode[rank].status().requests[0].waits_for.contains("vote");
+        eventually("both ranks have finished", || voting(0) && voting(1));
+        let late = receives.remove(silent);
+        let failed = failure(receives.remove(0).wait(), Cause::RankLost);
+        assert!(failed.error().detail().contains(&format!("rank {silent}")), "{failed}");
+        failure(late.wait(), Cause::RankLost);
+    }
+}
+
+#[test]
+fn a_silent_rank_bounds_polls_and_awaits() {
+    let ctx = impatient(3).start();
+    let mut sends = ctx.send(1, 30);
+    let awaited = sends.remove(1);
+    assert_eq!(awaited.wait_timeout(Duration::ZERO), State::InProgress);
+    let report = ctx[0].check_context_transfer_status(Wait::ALL);
+    assert_eq!((report.completed.len(), report.failed[0].1.cause()), (0, Cause::RankLost));
+    failure(pollster::block_on(awaited.into_future()), Cause::RankLost);
+    let prepared = ctx[0].prepare_context_requests(&[2], MOMENT);
+    assert_eq!(prepared.unwrap_err().cause(), Cause::RankLost);
+}
+
+#[test]
+fn ranks_in_different_polls_are_told_so() {
+    for team in both(spec(2)) {
+        let sends = team.send(1, 30);
+        team.each_with(sends, |rank, send| {
+            match rank.index {
+                0 => rank.check_context_transfer_status(Wait::NONE),
+                _ => rank.check_gen_transfer_status(Wait::NONE),
+            };
+            let failed = failure(send.wait(), Cause::RankLost);
+            assert!(failed.error().detail().contains("out of step"), "{failed}");
+        });
+        team.check();
+    }
+}
+
+#[test]
+fn a_rank_that_shuts_down_during_a_round_leaves_after_it() {
+    let spec = spec(2).with(|config| config.agreement_timeout = 2 * PATIENCE);
+    let ((entered, in_round), (resume, resumed)) = (mpsc::channel(), mpsc::channel());
+    let mut gathers = ThreadGather::team(2);
+    gathers[1].on_call = Box::new(move |call| {
+        if call == 1 {
+            entered.send(()).unwrap();
+            resumed.recv().unwrap()
+        }
+    });
+    let ctx = spec.start_with(spec.layouts(), gathers);
+    let (sends, start) = (ctx.send(1, 30), Instant::now());
+    std::thread::scope(|scope| {
+        let waits =
+            scope.spawn(|| ctx.each_with(sends, |_, it| it.wait().unwrap_err().error().cause()));
+        in_round.recv().unwrap();
+        ctx[1].shutdown().unwrap();
+        resume.send(()).unwrap();
+        assert_eq!(waits.join().unwrap(), [Cause::RankLost, Cause::ShutDown]);
+    });
+    assert!(start.elapsed() < PATIENCE / 2);
+}
+
+#[test]
+fn dp_groups_do_not_depend_on_each_other() {
+    let ctx = spec(1).start();
+    let [mut broken, sound] = [(); 2].map(|()| spec(1).shape(1, 2).start());
+    drop(broken.0.pop());
+    failure(broken[0].receive(&ctx[0].ticket(1), 30).wait(), Cause::RankLost);
+    transfer(&ctx, &sound, 2, 30);
+}
