@@ -1,0 +1,8 @@
+//! Turns a fuzzer's bytes into kvferry's values.
+
+mod dice;
+mod layouts;
+mod messages;
+
+pub use dice::Dice;
+pub use layouts::Model;
