@@ -14,6 +14,7 @@ mod observe;
 mod pool;
 mod proto;
 mod readiness;
+mod sync;
 mod team;
 mod wire;
 
@@ -43,6 +44,9 @@ pub use wire::Secret;
 pub mod internals {
     pub mod backend {
         pub use crate::backend::*;
+    }
+    pub mod hub {
+        pub use crate::hub::*;
     }
     pub mod layout {
         pub use crate::layout::*;

@@ -1,8 +1,9 @@
 //! Events that say when earlier work on a request's blocks has finished.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, PoisonError};
 use std::task::Waker;
 
+use crate::sync::{Mutex, MutexGuard};
 use crate::{Cause, Error, Result};
 
 #[derive(Debug, Default)]

@@ -1,5 +1,8 @@
 //! One rank's sender and receiver.
 
+#[cfg(any(feature = "internals", all(test, kvferry_loom)))]
+mod rigged;
+
 use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::JoinHandle;

@@ -31,6 +31,13 @@ impl Alarms {
         }
     }
 
+    #[cfg(feature = "internals")]
+    pub fn hasten(&mut self, alarm: Alarm) {
+        if self.by_name.contains_key(&alarm) {
+            self.set(alarm, Instant::now());
+        }
+    }
+
     pub fn next(&self) -> Option<Instant> {
         self.by_time.first().map(|first| first.0)
     }

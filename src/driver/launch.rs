@@ -12,7 +12,7 @@ use mio::{Interest, Poll};
 use super::links::Links;
 use super::paths::Paths;
 use super::{Driver, Gates, LISTENER, Life, WAKER};
-use crate::backend::{cuda, shm, ucx};
+use crate::backend::{Copier, cuda, shm, ucx};
 use crate::config::is_loopback;
 use crate::error::error;
 use crate::hub::Hub;
@@ -40,13 +40,22 @@ pub struct Launch {
     listener: TcpListener,
     bound: SocketAddr,
     address: String,
+    /// Stands in for the pool's own.
+    pub copier: Option<Box<dyn Copier + Send>>,
 }
 
 impl Launch {
     pub fn bind(pool: &Pool, config: &Config) -> Result<Self> {
         let (listener, bound) = config.bind(&config.listen)?;
         let (listener, address) = (TcpListener::from_std(listener), config.advertised(bound)?);
-        Ok(Self { pool: pool.clone(), config: config.clone(), listener, bound, address })
+        Ok(Self {
+            pool: pool.clone(),
+            config: config.clone(),
+            listener,
+            bound,
+            address,
+            copier: None,
+        })
     }
 
     pub fn address(&self) -> String {
@@ -91,7 +100,10 @@ impl Launch {
             .register(&mut self.listener, LISTENER, Interest::READABLE)
             .map_err(failed)?;
         let paths = Paths::new(&self.pool, &self.config, is_loopback(&self.bound), registry()?)?;
-        let copier = paths.copier(waker.clone())?;
+        let copier = match self.copier {
+            Some(copier) => copier,
+            None => paths.copier(waker.clone())?,
+        };
         let Config { spin, drain_timeout, .. } = self.config;
         let host =
             super::links::Host { seat, members: Arc::new(members), config: self.config, paths };

@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 use mio::{Events, Poll, Token};
 
 use self::alarms::{Alarm, Alarms};
-use self::gates::Gates;
+pub use self::gates::Gates;
 pub use self::launch::{Launch, probe};
 use self::links::Links;
 use crate::error::{ensure, error};
@@ -128,6 +128,8 @@ impl Driver {
                 self.gates.add(attempt, readiness, input, &mut self.links.reports);
             }
             Work::Exit => self.life = Life::Draining,
+            #[cfg(feature = "internals")]
+            Work::Ring(timer) => self.alarms.hasten(Alarm::Core(timer)),
         }
     }
 

@@ -4,10 +4,12 @@
 //! output is queued for the driver.
 #![forbid(unsafe_code)]
 
+#[cfg(all(test, kvferry_loom))]
+mod races;
 mod state;
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::PoisonError;
+use std::sync::atomic::Ordering;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
@@ -15,6 +17,7 @@ pub use state::{Ending, InFlight, Report, State, Work};
 
 use crate::Config;
 use crate::proto::{Input, Seat};
+use crate::sync::{AtomicBool, AtomicU64, Condvar, Mutex, MutexGuard, yield_now};
 
 pub struct Hub {
     state: Mutex<State>,
@@ -89,7 +92,7 @@ impl Hub {
                 let seen = self.news.load(Ordering::Relaxed);
                 drop(state);
                 while self.news.load(Ordering::Relaxed) == seen && Instant::now() < spin_end {
-                    std::thread::yield_now();
+                    yield_now();
                 }
                 state = self.lock();
                 continue;
@@ -114,6 +117,12 @@ impl Hub {
             reports.drain(..).for_each(|report| state.hear(report));
             std::mem::take(&mut state.work)
         })
+    }
+
+    /// Wakes the driver, as a back end does when a job ends.
+    #[cfg(feature = "internals")]
+    pub fn wake_driver(&self) {
+        self.driver.wake_by_ref();
     }
 
     pub fn may_have_work(&self) -> bool {

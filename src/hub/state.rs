@@ -42,6 +42,9 @@ pub enum Work {
     Gate(Attempt, Option<Readiness>, Input),
     /// Close every link and end the thread, once no request is open.
     Exit,
+    /// Let a timer expire now, if it is armed.
+    #[cfg(feature = "internals")]
+    Ring(Timer),
 }
 
 /// From the driver, in order.
@@ -58,7 +61,7 @@ pub enum Report {
 pub struct Ending {
     pub result: Result<Option<Arc<Aux>>>,
     /// Absent if the blocks are in quarantine.
-    pub hold: Option<Arc<Hold>>,
+    pub(crate) hold: Option<Arc<Hold>>,
     pub shipments: Vec<Shipment>,
 }
 
@@ -93,6 +96,9 @@ pub struct State {
     pub(super) woken: Vec<Waker>,
     pub(super) waiters: usize,
     pub(super) driver_asleep: bool,
+    /// While present, it gets every input that the core hears.
+    #[cfg(feature = "internals")]
+    pub journal: Option<Vec<Input>>,
 }
 
 impl State {
@@ -112,6 +118,8 @@ impl State {
             woken: Vec::new(),
             waiters: 0,
             driver_asleep: false,
+            #[cfg(feature = "internals")]
+            journal: None,
         }
     }
 
@@ -125,7 +133,7 @@ impl State {
     }
 
     /// Opens a request, or hands its blocks back.
-    pub fn submit(
+    pub(crate) fn submit(
         &mut self,
         submission: Submission,
         hold: Arc<Hold>,
@@ -159,6 +167,8 @@ impl State {
     }
 
     pub fn step(&mut self, input: Input) {
+        #[cfg(feature = "internals")]
+        self.journal.iter_mut().for_each(|journal| journal.push(input.clone()));
         let (mut outputs, parked) = (Vec::new(), self.core.parked());
         let may_swap_parked = matches!(input, Input::FromGen(..)) && parked > 0;
         let stops = matches!(input, Input::Stop(_));
@@ -326,6 +336,12 @@ impl State {
         attempts.into_iter().filter_map(entry).collect()
     }
 
+    #[cfg(all(test, kvferry_loom))]
+    pub(super) fn is_empty(&self) -> bool {
+        let reported = self.unreported.iter().all(BTreeSet::is_empty);
+        self.slots.is_empty() && self.awaited.is_empty() && reported && self.waiters == 0
+    }
+
     fn quarantined(&self) -> impl Iterator<Item = (u32, u32)> {
         self.core.quarantined().flat_map(|lease| &lease.0).flat_map(|hold| hold.blocks())
     }
@@ -353,5 +369,18 @@ impl State {
             links: self.links.len() as u64,
             ..self.metrics.clone()
         }
+    }
+}
+
+/// For the replay of model traces.
+#[cfg(feature = "internals")]
+impl State {
+    pub fn ring(&mut self, timer: Timer) {
+        self.work.push(Work::Ring(timer));
+    }
+
+    /// The id of the link whose peer is at this address.
+    pub fn link_to(&self, address: &str) -> Option<u64> {
+        self.links.iter().find(|(_, link)| link.address == address).map(|(&id, _)| id)
     }
 }

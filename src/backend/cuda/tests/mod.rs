@@ -12,7 +12,8 @@ use std::time::Duration;
 
 use super::context::call;
 use super::stream::Stream;
-use super::{Allocation, Device};
+use super::Device;
+use super::memory::Allocation;
 use crate::backend::{Copier, JobId, Task};
 use crate::layout::Tile;
 use crate::{Cause, Readiness, Result};

@@ -1,0 +1,242 @@
+//! Races between callers and the driver, under loom. A lost wake-up shows as a deadlock.
+
+mod rig;
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake, Waker};
+use std::time::Duration;
+
+use self::rig::{Bell, ID, LINK, Outcome, Rig, Setting, explore, outcome};
+use crate::proto::{Ask, Attempt, Input, Seat, Timer, ToCtx};
+use crate::{Cause, Readiness, ReceiveFuture, SendRequest, Side, State, Wait};
+
+const ALONE: Setting = Setting { spin: Duration::ZERO, teammates: 0 };
+
+/// No wait this long ends by the clock.
+const LONG: Duration = Duration::from_secs(3600);
+
+fn block_on(mut future: ReceiveFuture) -> Outcome {
+    let bell = Arc::<Bell>::default();
+    let waker = Waker::from(bell.clone());
+    loop {
+        match Pin::new(&mut future).poll(&mut Context::from_waker(&waker)) {
+            Poll::Ready(ended) => return outcome(ended),
+            Poll::Pending => bell.sleep(),
+        }
+    }
+}
+
+#[test]
+fn a_submission_wakes_the_driver() {
+    explore(ALONE, &[Ok(())], |rig| {
+        rig.driven(None, || outcome(rig.transceiver.request_and_receive_sync(rig.request())))
+    });
+}
+
+#[test]
+fn a_cancel_meets_every_stage() {
+    explore(ALONE, &[Ok(()), Err(Cause::Cancelled)], |rig| {
+        rig.driven(None, || {
+            let receiving = rig.transceiver.request_and_receive_async(rig.request()).unwrap();
+            receiving.cancel();
+            outcome(receiving.wait())
+        })
+    });
+}
+
+#[test]
+fn completion_against_a_cancel_by_id() {
+    explore(ALONE, &[(false, Ok(())), (true, Err(Cause::Cancelled))], |rig| {
+        let (receiving, flow) = rig.copying();
+        let ends = rig.meanwhile(move |rig| rig.hub.step(rig.end_copy(flow)));
+        let cancels = rig.meanwhile(|rig| rig.transceiver.cancel_request(Side::Gen, ID));
+        let ended = outcome(receiving.wait());
+        ends.join().unwrap();
+        (cancels.join().unwrap(), ended)
+    });
+}
+
+#[test]
+fn completion_against_the_deadline_and_the_drain_timeout() {
+    let timed_out = Err(Cause::TimedOut);
+    explore(ALONE, &[(Ok(()), false), (timed_out, false), (timed_out, true)], |rig| {
+        let (receiving, flow) = rig.copying();
+        let ends = rig.meanwhile(move |rig| rig.hub.step(rig.end_copy(flow)));
+        let expires = rig.meanwhile(move |rig| {
+            rig.hub.step(Input::Expired(Timer::Deadline(flow.attempt)));
+            rig.hub.step(Input::Expired(Timer::Drain(flow.attempt)));
+        });
+        let ended = receiving.wait();
+        let quarantined = ended.as_ref().is_err_and(|failed| failed.is_quarantined());
+        let ended = outcome(ended);
+        ends.join().and(expires.join()).unwrap();
+        (ended, quarantined)
+    });
+}
+
+#[test]
+fn completion_against_a_wait_that_times_out() {
+    explore(ALONE, &[false, true], |rig| {
+        let (receiving, flow) = rig.copying();
+        rig.driven(Some(flow), || {
+            let in_time = receiving.wait_timeout(Duration::ZERO) == State::Completed;
+            assert_eq!(receiving.wait_timeout(LONG), State::Completed);
+            assert_eq!(outcome(receiving.wait()), Ok(()));
+            in_time
+        })
+    });
+}
+
+#[test]
+fn completion_against_a_drop() {
+    explore(ALONE, &[0, 1], |rig| {
+        let (receiving, flow) = rig.copying();
+        rig.driven(Some(flow), || drop(receiving));
+        let receives = rig.transceiver.metrics().receives;
+        assert_eq!(receives.completed + receives.failed.values().sum::<u64>(), 1);
+        receives.completed
+    });
+}
+
+#[test]
+fn completion_against_shutdown() {
+    explore(ALONE, &[Ok(()), Err(Cause::ShutDown)], |rig| {
+        let (receiving, flow) = rig.copying();
+        let waits = rig.meanwhile(|_| outcome(receiving.wait()));
+        rig.driven(Some(flow), || {});
+        waits.join().unwrap()
+    });
+}
+
+#[test]
+fn a_submission_against_shutdown() {
+    explore(ALONE, &[(false, Err(Cause::ShutDown)), (true, Err(Cause::ShutDown))], |rig| {
+        let (readiness, _never) = Readiness::manual();
+        let submits = rig.meanwhile(|rig| {
+            let opened = rig.transceiver.request_and_receive_async(rig.request().after(readiness));
+            (opened.is_ok(), outcome(opened.and_then(|receiving| receiving.wait())))
+        });
+        rig.driven(None, || {});
+        submits.join().unwrap()
+    });
+}
+
+#[test]
+fn completion_wakes_a_task_that_has_moved() {
+    explore(ALONE, &[false, true], |rig| {
+        let (receiving, flow) = rig.copying();
+        rig.driven(Some(flow), || {
+            let mut future = receiving.into_future();
+            let first = Pin::new(&mut future).poll(&mut Context::from_waker(Waker::noop()));
+            let at_once = first.is_ready();
+            let ended = if let Poll::Ready(it) = first { outcome(it) } else { block_on(future) };
+            assert_eq!(ended, Ok(()));
+            at_once
+        })
+    });
+}
+
+#[test]
+fn completion_ends_a_spin() {
+    explore(Setting { spin: LONG, ..ALONE }, &[Ok(())], |rig| {
+        let (receiving, flow) = rig.copying();
+        let ends = rig.meanwhile(move |rig| rig.hub.step(rig.end_copy(flow)));
+        let ended = outcome(receiving.wait());
+        ends.join().map(|()| ended).unwrap()
+    });
+}
+
+#[test]
+fn a_poll_and_a_handle_both_wake() {
+    explore(ALONE, &[vec![], vec![ID]], |rig| {
+        let (receiving, flow) = rig.copying();
+        let ends = rig.meanwhile(move |rig| rig.hub.step(rig.end_copy(flow)));
+        let polls = rig.meanwhile(|rig| rig.transceiver.check_gen_transfer_status(Wait::ALL));
+        assert_eq!(outcome(receiving.wait()), Ok(()));
+        ends.join().and(polls.join()).unwrap().completed
+    });
+}
+
+#[test]
+fn an_ask_wakes_a_scheduler() {
+    explore(ALONE, &[vec![ID]], |rig| {
+        let asks = rig.meanwhile(|rig| {
+            let (seat, want) = (Seat { instance: 1, rank: 0, size: 1 }, Arc::default());
+            let ask = Ask { id: ID, attempt: Attempt(1), issued: None, seat, want };
+            rig.hub.step(Input::FromGen(LINK, ToCtx::Ask(ask)));
+        });
+        let prepared = rig.transceiver.prepare_context_requests(&[ID], LONG).unwrap();
+        rig.transceiver.reject(ID);
+        asks.join().map(|()| prepared.asked).unwrap()
+    });
+}
+
+#[test]
+fn the_end_of_a_drain_wakes_a_voter() {
+    explore(Setting { teammates: 1, ..ALONE }, &[Err(Cause::Cancelled)], |rig| {
+        let (receiving, flow) = rig.copying();
+        receiving.cancel();
+        let ends = rig.meanwhile(move |rig| rig.hub.step(rig.end_copy(flow)));
+        rig.hub.wait(None, |state| state.ended_here(flow.attempt));
+        rig.hub.step(Input::Tally(vec![rig.hub.read(|state| state.core().ballot()); 2]));
+        ends.join().map(|()| outcome(receiving.wait())).unwrap()
+    });
+}
+
+#[test]
+fn a_trigger_wakes_the_driver() {
+    explore(ALONE, &[Ok(())], |rig| {
+        let (readiness, trigger) = Readiness::manual();
+        let receiving = rig.transceiver.request_and_receive_async(rig.request().after(readiness));
+        rig.driven(None, || {
+            trigger.fire();
+            outcome(receiving.unwrap().wait())
+        })
+    });
+}
+
+#[test]
+fn a_dropped_trigger_fails_a_stream_that_was_finished_behind_it() {
+    explore(ALONE, &[Cause::Cancelled], |rig| {
+        let request = SendRequest::unfilled(ID, rig.transceiver.pool().allocate(1).unwrap());
+        let mut streaming = rig.transceiver.respond_and_stream(request).unwrap();
+        let (readiness, trigger) = Readiness::manual();
+        rig.driven(None, || {
+            streaming.mark_ready(0..1, 1, Some(readiness));
+            let sending = streaming.finish(None, None);
+            let mut open = rig.transceiver.status().requests;
+            assert_eq!(open.remove(0).waits_for, "the cache to be marked ready");
+            drop(trigger);
+            sending.wait().unwrap_err().error().cause()
+        })
+    });
+}
+
+/// A task that calls the hub when it is dropped, as one that owns a handle does.
+struct Owner(Arc<Rig>);
+
+impl Wake for Owner {
+    fn wake(self: Arc<Self>) {}
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        self.0.transceiver.cancel_request(Side::Ctx, ID);
+    }
+}
+
+#[test]
+fn a_task_is_never_dropped_under_the_lock() {
+    explore(ALONE, &[false, true], |rig| {
+        let (receiving, flow) = rig.copying();
+        let ends = rig.meanwhile(move |rig| rig.hub.step(rig.end_copy(flow)));
+        let mut future = receiving.into_future();
+        let ended = (0..2).any(|_| {
+            let task = Waker::from(Arc::new(Owner(rig.clone())));
+            Pin::new(&mut future).poll(&mut Context::from_waker(&task)).is_ready()
+        });
+        drop(future);
+        ends.join().map(|()| ended).unwrap()
+    });
+}

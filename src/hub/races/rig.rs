@@ -1,0 +1,187 @@
+//! A real transceiver, hub and gates, with a stand-in for the driver's sockets and copies.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::task::{Wake, Waker};
+use std::time::Duration;
+
+use loom::sync::{Condvar, Mutex};
+use loom::thread::JoinHandle;
+
+use crate::driver::Gates;
+use crate::hub::{Hub, InFlight, Report, State, Work};
+use crate::proto::{Flow, Input, Link, Offer, Output, Part, Seat, ToCtx, ToGen};
+use crate::{
+    Cause, Config, Element, Failed, Geometry, Lease, Memory, Paging, Pool, ReceiveRequest,
+    Received, Receiving, Shard, Ticket, Transceiver,
+};
+
+/// `LOOM_MAX_PREEMPTIONS` overrides it.
+const PREEMPTIONS: usize = 3;
+
+pub const ID: u64 = 7;
+pub const LINK: Link = Link { id: 3, streamed: true };
+
+/// Like the driver's eventfd, it keeps a wake-up that comes before the sleep.
+#[derive(Default)]
+pub struct Bell(Mutex<bool>, Condvar);
+
+impl Bell {
+    pub fn sleep(&self) {
+        let mut rung = self.0.lock().unwrap();
+        while !std::mem::take(&mut *rung) {
+            rung = self.1.wait(rung).unwrap();
+        }
+    }
+}
+
+impl Wake for Bell {
+    fn wake(self: Arc<Self>) {
+        *self.0.lock().unwrap() = true;
+        self.1.notify_one();
+    }
+}
+
+/// Loom's default stack is too small for an unoptimised build.
+pub fn spawn<T: Send + 'static>(run: impl FnOnce() -> T + Send + 'static) -> JoinHandle<T> {
+    loom::thread::Builder::new().stack_size(1 << 15).spawn(run).unwrap()
+}
+
+/// How a request ended.
+pub type Outcome = Result<(), Cause>;
+
+/// Frees the blocks, as a caller that reuses them would.
+pub fn outcome(ended: Result<Received, Failed<Lease>>) -> Outcome {
+    ended.map(drop).map_err(|failed| failed.error().cause())
+}
+
+pub struct Rig {
+    pub transceiver: Transceiver,
+    pub hub: Arc<Hub>,
+    bell: Arc<Bell>,
+}
+
+/// What differs from a lone rank that does not spin.
+#[derive(Clone, Copy, Default)]
+pub struct Setting {
+    pub spin: Duration,
+    pub teammates: u32,
+}
+
+/// Runs `race` in every interleaving, which must give exactly the `expected` results. Each must end
+/// with no thread stuck, every block free and the table empty.
+pub fn explore<T>(setting: Setting, expected: &[T], race: fn(&Arc<Rig>) -> T)
+where
+    T: Clone + Ord + Send + std::fmt::Debug + 'static,
+{
+    let layout = Geometry::mla(2, 1, Element::U8).layout(Shard::WHOLE, Paging::new(1, 1));
+    let pool = Pool::new(layout.unwrap(), Memory::Host).unwrap();
+    let config = Config { spin: setting.spin, ..Config::default() };
+    let results = Arc::new(std::sync::Mutex::new(Vec::new()));
+    let (mut model, shared) = (loom::model::Builder::new(), results.clone());
+    model.preemption_bound.get_or_insert(PREEMPTIONS);
+    model.check(move || {
+        let (pool, config) = (pool.clone(), config.clone());
+        let run = spawn(move || {
+            let seat = Seat { instance: 0, rank: 0, size: 1 + setting.teammates };
+            let bell = Arc::<Bell>::default();
+            let hub = Arc::new(Hub::new(seat, &config, bell.clone().into()));
+            let transceiver = Transceiver::around(hub.clone(), &pool, config, "ctx:1");
+            let rig = Arc::new(Rig { transceiver, hub, bell });
+            let result = race(&rig);
+            assert_eq!(pool.usage().held, 0, "a block has leaked");
+            rig.hub.read(|state| assert!(state.core().rows() == 0 && state.is_empty()));
+            result
+        });
+        let result = run.join().unwrap();
+        shared.lock().unwrap().push(result);
+    });
+    let results = results.lock().unwrap();
+    println!("{} interleavings", results.len());
+    assert_eq!(BTreeSet::from_iter(&*results), BTreeSet::from_iter(expected));
+}
+
+impl Rig {
+    pub fn request(&self) -> ReceiveRequest {
+        ReceiveRequest::new(Ticket::new("ctx:1", ID), self.transceiver.pool().allocate(1).unwrap())
+    }
+
+    /// A receive that has its seal, and whose one copy is running.
+    pub fn copying(&self) -> (Receiving, Flow) {
+        let receiving = self.transceiver.request_and_receive_async(self.request()).unwrap();
+        let attempt = self.hub.read(|state| state.core().attempt(crate::Side::Gen, ID)).unwrap();
+        let offer = Offer { attempt, part: Part::ALL, tables: None, aux: None };
+        let inputs = [
+            Input::Located { attempt, links: vec![LINK] },
+            Input::FromCtx(LINK, ToGen::Offer(offer)),
+            Input::FromCtx(LINK, ToGen::Sealed { attempt, digest: 0 }),
+        ];
+        self.hub.exchange(&mut inputs.map(Report::Input).into());
+        (receiving, Flow { attempt, link: LINK })
+    }
+
+    /// The report that a copy has ended. Its block must have been held until now.
+    pub fn end_copy(&self, flow: Flow) -> Input {
+        assert_eq!(self.transceiver.pool().usage().held, 1, "a block was freed under a copy");
+        Input::Ended { flow, index: 0, result: Ok(0) }
+    }
+
+    /// Runs `act` on another thread.
+    pub fn meanwhile<T: Send + 'static>(
+        self: &Arc<Self>,
+        act: impl FnOnce(&Self) -> T + Send + 'static,
+    ) -> JoinHandle<T> {
+        let rig = self.clone();
+        spawn(move || act(&rig))
+    }
+
+    /// Runs `body` beside a driver, then shuts down. A copy that is `running` ends at some moment.
+    pub fn driven<T>(self: &Arc<Self>, running: Option<Flow>, body: impl FnOnce() -> T) -> T {
+        let driver = self.meanwhile(move |rig| rig.drive(running));
+        let result = body();
+        self.hub.update(State::shut_down);
+        driver.join().unwrap();
+        result
+    }
+
+    /// Calls the hub as the driver's loop does. Every peer answers at once.
+    fn drive(&self, running: Option<Flow>) {
+        let (mut gates, mut exits) = (Gates::new(Waker::from(self.bell.clone())), false);
+        let mut reports = Vec::from_iter(running.map(|flow| Report::Input(self.end_copy(flow))));
+        loop {
+            gates.open_fired(&mut reports);
+            let busy = self.hub.may_have_work() || !reports.is_empty();
+            for work in if busy { self.hub.exchange(&mut reports) } else { Vec::new() } {
+                match work {
+                    Work::Core(output) => reports.extend(self.answer(output).map(Report::Input)),
+                    Work::Gate(attempt, event, input) => {
+                        gates.add(attempt, event, input, &mut reports);
+                    }
+                    work => exits |= matches!(work, Work::Exit),
+                }
+            }
+            if exits && self.hub.read(|state| state.core().open_requests().len() == 0) {
+                return;
+            }
+            if !busy && self.hub.rest() {
+                self.bell.sleep();
+            }
+        }
+    }
+
+    fn answer(&self, output: Output<InFlight>) -> Option<Input> {
+        let from_ctx = |message| Some(Input::FromCtx(LINK, message));
+        match output {
+            Output::Locate { attempt, .. } => Some(Input::Located { attempt, links: vec![LINK] }),
+            Output::ToCtx(_, ToCtx::Ask(ask)) => {
+                let attempt = ask.attempt;
+                from_ctx(ToGen::Offer(Offer { attempt, part: Part::ALL, tables: None, aux: None }))
+            }
+            Output::Start { flow, .. } => Some(self.end_copy(flow)),
+            Output::ToCtx(_, ToCtx::Read { attempt, digest, .. }) => {
+                from_ctx(ToGen::Sealed { attempt, digest })
+            }
+            _ => None,
+        }
+    }
+}
