@@ -59,6 +59,7 @@ impl Hub {
         let wake_driver = has_work && std::mem::take(&mut state.driver_asleep);
         let wake_waiters = changed && state.waiters > 0;
         let tasks = std::mem::take(&mut state.woken);
+        let discarded = std::mem::take(&mut state.discarded);
         self.has_work.store(has_work, Ordering::Relaxed);
         drop(state);
         if wake_driver {
@@ -71,6 +72,7 @@ impl Hub {
             self.changed.notify_all();
         }
         tasks.into_iter().for_each(Waker::wake);
+        drop(discarded);
         result
     }
 

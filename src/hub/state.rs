@@ -94,6 +94,8 @@ pub struct State {
     drain_timeout: Duration,
     pub(super) work: Vec<Work>,
     pub(super) woken: Vec<Waker>,
+    /// To be dropped outside the lock: a waker may be the last owner of a task that holds handles.
+    pub(super) discarded: Vec<Waker>,
     pub(super) waiters: usize,
     pub(super) driver_asleep: bool,
     /// While present, it gets every input that the core hears.
@@ -116,6 +118,7 @@ impl State {
             drain_timeout: config.drain_timeout,
             work: Vec::new(),
             woken: Vec::new(),
+            discarded: Vec::new(),
             waiters: 0,
             driver_asleep: false,
             #[cfg(feature = "internals")]
@@ -171,9 +174,15 @@ impl State {
         self.journal.iter_mut().for_each(|journal| journal.push(input.clone()));
         let (mut outputs, parked) = (Vec::new(), self.core.parked());
         let may_swap_parked = matches!(input, Input::FromGen(..)) && parked > 0;
-        let stops = matches!(input, Input::Stop(_));
+        // The end of a drain changes no count, and a rank that waits must then vote.
+        let may_end_drain = match input {
+            Input::Ended { flow, .. } => self.core.stage(flow.attempt) == Some(Stage::Draining),
+            Input::Expired(Timer::Drain(_)) => true,
+            _ => false,
+        };
+        let is_news = may_swap_parked || may_end_drain || matches!(input, Input::Stop(_));
         self.core.step(input, &mut outputs);
-        self.events += u64::from(stops || may_swap_parked || self.core.parked() != parked);
+        self.events += u64::from(is_news || self.core.parked() != parked);
         self.route(outputs);
     }
 
@@ -302,7 +311,7 @@ impl State {
     /// Notes that somebody waits for an open request, and which task to wake, if any.
     pub fn watch(&mut self, attempt: Attempt, task: Option<Waker>) {
         if let Some(slot) = self.slots.get_mut(&attempt).filter(|slot| slot.ending.is_none()) {
-            slot.task = task.or(slot.task.take());
+            self.discarded.extend(task.and_then(|task| slot.task.replace(task)));
             self.events += u64::from(self.awaited.insert(attempt) && self.waiters > 0);
         }
     }
@@ -315,6 +324,7 @@ impl State {
     pub fn abandon(&mut self, attempt: Attempt) -> Option<Ending> {
         if let Some(slot) = self.slots.get_mut(&attempt).filter(|slot| slot.ending.is_none()) {
             slot.abandoned = true;
+            self.discarded.extend(slot.task.take());
             self.step(Input::Abandon(attempt));
         }
         self.take(attempt)
