@@ -14,7 +14,7 @@ use kvferry::{Buffer, Cause, Group, Layout, Lifetime};
 use kvferry_fuzz::Dice;
 
 /// Larger requests are checked and not cut, to keep each run short.
-const MOST_BYTES_IN_A_LANE: u64 = 64 << 20;
+const MOST_SPANS: u32 = 256;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     run(&mut Dice::new(bytes));
@@ -155,10 +155,13 @@ impl Transfer {
     /// Every tile that one end cuts, each checked, unless that end refuses something.
     fn tiles(&self, src: bool, dst: bool, parts: &[Part], limit: u64) -> Option<Vec<Tile>> {
         let (mut plan, mut all) = (self.plan(src, dst)?, Vec::new());
-        let width = |leg: &Leg| leg.heads.len() as u64 * self.dst.buffer(leg.dst).0.head_bytes();
-        if self.legs.iter().map(width).sum::<u64>() * u64::from(self.want.tokens)
-            > MOST_BYTES_IN_A_LANE
-        {
+        let cost = |leg: &Leg| {
+            let ((_, from), (buffer, to)) = (self.src.buffer(leg.src), self.dst.buffer(leg.dst));
+            let longest =
+                u64::from(MAX_HEAD_BYTES) / (leg.heads.len() as u64 * buffer.head_bytes());
+            self.want.tokens / from.tokens_per_block.min(to.tokens_per_block).min(longest as u32)
+        };
+        if self.legs.iter().any(|leg| cost(leg) > MOST_SPANS) {
             return None;
         }
         for part in parts {

@@ -1,6 +1,8 @@
 //! The transceiver, and the typestate handles of its requests.
 
 mod handle;
+#[cfg(doctest)]
+mod misuse;
 mod outcome;
 mod poll;
 mod request;

@@ -16,7 +16,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
 use kvferry::Side;
-use kvferry_models::{Action, Scenario, State, Step, World, catalog, draw};
+use kvferry::internals::proto::Timer;
+use kvferry_models::{Act, Action, Scenario, State, Step, World, catalog, draw};
 use stateright::Model;
 
 use self::subject::{Seen, Subject};
@@ -58,6 +59,8 @@ struct Run<'a> {
     world: &'a World,
     state: State,
     rng: fastrand::Rng,
+    /// About one step in this many is a fault.
+    calm: u8,
     steps: Vec<Step>,
 }
 
@@ -68,7 +71,7 @@ impl Run<'_> {
         let (faults, moves): (Vec<_>, Vec<_>) =
             enabled.filter(|&it| allowed(subject, it)).partition(|it| it.act.fault().is_some());
         // Faults outnumber moves, and would otherwise all come in the first few steps.
-        let faulty = !faults.is_empty() && (moves.is_empty() || self.rng.u8(..8) == 0);
+        let faulty = !faults.is_empty() && (moves.is_empty() || self.rng.u8(..self.calm) == 0);
         let Some(action) = self.rng.choice(if faulty { faults } else { moves }) else {
             return false;
         };
@@ -92,6 +95,12 @@ impl Run<'_> {
                 }
             }
             subject.catch_up();
+            // Few runs would otherwise fire this timer in the step or two that a drain lasts.
+            let drain =
+                |_: &Subject, it: Action| matches!(it.act, Act::ExpireEarly(Timer::Drain(_)));
+            if self.rng.bool() && self.take(subject, drain) {
+                subject.catch_up();
+            }
         }
         subject.assert_silent();
         true
@@ -101,15 +110,16 @@ impl Run<'_> {
 fn replay(side: Side) -> BTreeSet<Seen> {
     let runs = std::env::var("KVFERRY_REPLAY_RUNS").map_or(RUNS, |it| it.parse().unwrap());
     let (mut seen, mut steps, mut whole) = (BTreeSet::new(), 0, 0);
-    for name in MODELS {
+    for (index, name) in MODELS.iter().enumerate() {
         let scenario = Scenario { slow: true, instant: &[], ..catalog::named(name).unwrap() };
         let world = World::new(scenario);
         let ranks: Vec<u8> =
             (0..scenario.ranks()).filter(|&it| scenario.side(it) == side).collect();
         for seed in 0..runs {
             let rank = ranks[seed as usize % ranks.len()];
-            let rng = fastrand::Rng::with_seed(seed);
-            let mut run = Run { world: &world, state: world.start(), rng, steps: Vec::new() };
+            let mut rng = fastrand::Rng::with_seed(seed ^ (index as u64) << 32);
+            let calm = rng.u8(4..32);
+            let mut run = Run { world: &world, state: world.start(), rng, calm, steps: Vec::new() };
             let played = catch_unwind(AssertUnwindSafe(|| {
                 let mut subject = Subject::new(scenario, rank);
                 whole += u64::from(run.play(&mut subject));

@@ -10,10 +10,10 @@ use std::sync::{Arc, mpsc};
 use std::task::Waker;
 use std::time::Duration;
 
-use super::context::call;
-use super::stream::Stream;
 use super::Device;
+use super::context::call;
 use super::memory::Allocation;
+use super::stream::Stream;
 use crate::backend::{Copier, JobId, Task};
 use crate::layout::Tile;
 use crate::{Cause, Readiness, Result};
