@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use kvferry::internals::backend::shm::Segment;
-use kvferry::internals::proto::{Attempt, Output};
+use kvferry::internals::proto::{Attempt, Output, Timer};
 use kvferry::internals::wire;
 use kvferry::{Buffer, Element, Group, Layout, Role, Side};
 use kvferry_models::{Call, Lease, Request, Scenario};
@@ -79,9 +79,7 @@ impl Contents {
     pub fn follow(&mut self, call: &Call) {
         for output in &call.outputs {
             match (output, &call.request) {
-                (&Output::Arm(timer), &Request::Submit(_, block))
-                    if let kvferry::internals::proto::Timer::Deadline(attempt) = timer =>
-                {
+                (&Output::Arm(Timer::Deadline(attempt)), &Request::Submit(_, block)) => {
                     self.submitted += 1;
                     self.sends.insert((call.rank, attempt), self.submitted);
                     self.fill(call.rank, block, self.submitted);
