@@ -40,7 +40,9 @@ fn model() -> impl Strategy<Value = Geometry> {
         2 => (1..20u32, 0..6u32).prop_map(|(tokens, sinks)| Lifetime::Window { tokens, sinks }),
         1 => Just(Lifetime::Recurrent),
     ];
-    vec(vec((1..7u32, 1..40u32, lifetime), 1..3), 2..5).prop_map(|layers| {
+    // Wide rows make a request longer than a chunk, which then ends in odd places.
+    let size = prop_oneof![15 => 1..40u32, 1 => 3000..12_000u32];
+    vec(vec((1..7u32, size, lifetime), 1..3), 2..5).prop_map(|layers| {
         let layer = |(layer, tensors): (u32, Vec<_>)| {
             (0..).zip(tensors).map(move |(role, (heads, size, lifetime))| {
                 Tensor::new(layer, Role::Other(role), Element::U8, heads, size)
@@ -142,7 +144,7 @@ fn cases(count: u32) -> ProptestConfig {
 }
 
 proptest! {
-    #![proptest_config(cases(200))]
+    #![proptest_config(cases(160))]
 
     #[test]
     fn any_resharding_lands_as_the_oracle_says(

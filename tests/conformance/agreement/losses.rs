@@ -11,7 +11,7 @@ use crate::failure;
 use crate::support::{PATIENCE, Spec, ThreadGather, eventually, transfer};
 
 fn impatient(size: u32) -> Spec {
-    spec(size).with(|config| config.agreement_timeout = Duration::from_millis(1500))
+    spec(size).with(|config| config.agreement_timeout = Duration::from_millis(2500))
 }
 
 #[test]

@@ -69,7 +69,9 @@ pub fn sync_leaves_nothing_after_an_error(route: Route) {
             stream.mark_ready(0..2, 30, None);
             ctx[0].shutdown().unwrap();
         });
-        failure(decode[0].request_and_receive_sync(request), Cause::ShutDown);
+        let failed = decode[0].request_and_receive_sync(request).unwrap_err();
+        // A carrier may notice the end before ctx's own word arrives.
+        assert!(matches!(failed.error().cause(), Cause::ShutDown | Cause::PeerLost), "{failed}");
     });
     assert_forgotten(&decode[0]);
     ctx.check();
