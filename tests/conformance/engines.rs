@@ -160,6 +160,7 @@ fn sglang() {
 #[test]
 fn tensorrt_llm_and_kvbm() {
     cache(&[B, L, R, H, N, D]).check();
+    Cache { padding: 512, ..cache(&[B, H, N, D]) }.check();
     Cache { padding: 40, ..cache(&[B, L, R, N, H, D]) }.check();
 }
 

@@ -113,28 +113,24 @@ fn clashes(layout: &Layout) -> bool {
 /// Small buffers whose strides mostly nest, near enough to interleave.
 fn crowded() -> impl Strategy<Value = Layout> {
     let stride = |most: u64| prop_oneof![4 => Just(most), 1 => most / 2..=most, 1 => 0..=most];
-    let strides = (Just([0, 1, 2]).prop_shuffle(), stride(144), stride(36), stride(8));
-    let strides = prop_oneof![Just(([0, 1, 2], 144, 36, 8)), strides];
-    let buffer = (0..2u32, 0..200u64, 1..4u32, 1..4u32, strides);
-    (1..4u32, 1..4u32, any::<bool>(), vec(buffer, 2..4)).prop_map(
-        |(blocks, size, shared, buffers)| {
-            let second = Group::new(blocks, 4 - size);
-            let second = if shared { second.sharing_blocks_with(0) } else { second };
-            let buffer = |(layer, (group, offset, heads, row, (order, a, b, c))): (
-                u32,
-                (u32, u64, u32, u32, ([usize; 3], _, _, _)),
-            )| {
-                let [block, head, token] = order.map(|index| [a, b, c][index]);
-                Buffer::new(layer, Role::Key, Element::U8, row)
-                    .with_heads(0..heads, heads)
-                    .in_group(group)
-                    .at(0, offset)
-                    .with_strides(block, head, token)
-            };
-            let buffers = (0..).zip(buffers).map(buffer).collect();
-            Layout::new(vec![Group::new(blocks, size), second], buffers).unwrap()
+    let strides = (stride(144), stride(36), stride(8))
+        .prop_flat_map(|(a, b, c)| prop_oneof![Just([144, 36, 8]), Just([a, b, c]).prop_shuffle()]);
+    let buffer = (0..2u32, 0..200u64, 1..4u32, 1..4u32, strides).prop_map(
+        |(group, offset, heads, row, [block, head, token])| {
+            Buffer::new(0, Role::Key, Element::U8, row)
+                .with_heads(0..heads, heads)
+                .in_group(group)
+                .at(0, offset)
+                .with_strides(block, head, token)
         },
-    )
+    );
+    let layout = |(blocks, size, shared, mut buffers): (u32, u32, bool, Vec<Buffer>)| {
+        let second = Group::new(blocks, 4 - size);
+        let second = if shared { second.sharing_blocks_with(0) } else { second };
+        (0..).zip(&mut buffers).for_each(|(layer, buffer)| buffer.layer = layer);
+        Layout::new(vec![Group::new(blocks, size), second], buffers).unwrap()
+    };
+    (1..4u32, 1..4u32, any::<bool>(), vec(buffer, 2..4)).prop_map(layout)
 }
 
 fn cases(count: u32) -> ProptestConfig {

@@ -182,3 +182,22 @@ fn many_instances_talk_at_once_in_both_directions() {
         team.check();
     });
 }
+
+#[test]
+fn a_failed_send_is_retried_with_the_same_blocks_and_id() {
+    let (ctx, decode) = (team(1, 1), team(2, 1));
+    let send = ctx[0].send(1, 30);
+    decode[0].decline(send.ticket().clone());
+    let blocks = failure(send.wait(), Cause::Declined).into_blocks().unwrap();
+    let send = ctx[0].respond_and_send_async(SendRequest::new(1, blocks)).unwrap();
+    let receives = decode.receive(send.ticket(), 30);
+    complete(&ctx, &decode, vec![send], receives);
+}
+
+#[test]
+fn layers_that_only_ctx_has_stay_behind() {
+    let deeper = kvferry::Geometry::attention(6, 4, 16, kvferry::Element::Bf16);
+    let ctx = Spec::new(&deeper).shape(1, 3).start();
+    let shipments = transfer(&ctx, &team(1, 1), 1, 30).concat();
+    assert_eq!(shipments.iter().map(|it| it.rank).collect::<Vec<_>>(), [0, 1]);
+}

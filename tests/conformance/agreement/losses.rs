@@ -3,12 +3,12 @@
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-use kvferry::{Cause, State, Wait};
+use kvferry::{Cause, State, Transceiver, Wait};
 
 use super::{both, spec};
 use crate::cases::MOMENT;
 use crate::failure;
-use crate::support::{PATIENCE, Spec, ThreadGather, eventually, transfer};
+use crate::support::{PATIENCE, Rank, Spec, Team, ThreadGather, eventually, transfer};
 
 fn impatient(size: u32) -> Spec {
     spec(size).with(|config| config.agreement_timeout = Duration::from_millis(2500))
@@ -112,4 +112,16 @@ fn dp_groups_do_not_depend_on_each_other() {
     drop(broken.0.pop());
     failure(broken[0].receive(&ctx[0].ticket(1), 30).wait(), Cause::RankLost);
     transfer(&ctx, &sound, 2, 30);
+}
+
+#[test]
+fn a_new_team_takes_over_the_pools_of_a_broken_one() {
+    let (ctx, broken) = (spec(1).start(), spec(2).start());
+    broken[1].shutdown().unwrap();
+    failure(broken[0].receive(&ctx[0].ticket(1), 30).wait(), Cause::RankLost);
+    let decode = Team(broken.each_with(ThreadGather::team(2), |rank, gather| {
+        rank.shutdown().unwrap();
+        Rank::new(rank.index, Transceiver::in_team(rank.pool(), spec(2).config, gather).unwrap())
+    }));
+    transfer(&ctx, &decode, 2, 30);
 }
