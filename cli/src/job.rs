@@ -156,6 +156,7 @@ pub struct Job {
     pub seed: u64,
     pub gpu_share: f32,
     pub spin: Option<Duration>,
+    pub staging_bytes: Option<u64>,
 }
 
 impl Job {
@@ -166,7 +167,17 @@ impl Job {
         let fits = memory == implied || !["cuda", "shm"].contains(&backend.as_str());
         let needed = if implied == MemoryKind::Cuda { "cuda" } else { "host" };
         require!(fits, "--backend {backend} needs --memory {needed}");
-        Ok(Self { workload, backend, memory, checksums, timeout, seed, gpu_share: 1.0, spin: None })
+        Ok(Self {
+            workload,
+            backend,
+            memory,
+            checksums,
+            timeout,
+            seed,
+            gpu_share: 1.0,
+            spin: None,
+            staging_bytes: None,
+        })
     }
 
     pub fn open_cache(&self) -> Result<Cache> {
@@ -221,6 +232,7 @@ impl Job {
         config.agreement_timeout = self.timeout;
         config.gpu_share = self.gpu_share;
         config.spin = self.spin.unwrap_or(config.spin);
+        config.staging_bytes = self.staging_bytes.unwrap_or(config.staging_bytes);
         config
     }
 

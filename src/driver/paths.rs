@@ -26,7 +26,7 @@ const DEVICE_TILE: u64 = 512 << 20;
 /// A link has at most three chunks in staging, so one stalled peer leaves room for the others.
 const CHUNKS_PER_ARENA: u64 = 4;
 
-const LARGEST_CHUNK: u64 = 64 << 20;
+const LARGEST_CHUNK: u64 = 1 << 30;
 
 /// How a link's bytes move.
 pub enum Way {

@@ -18,7 +18,7 @@ use serde_json::json;
 use self::ceiling::Kind;
 use self::shuffle::WARM_UP_ROUNDS;
 use crate::exit::{BadInput, Summary};
-use crate::job::{CacheArgs, Job, TransportArgs, Workload};
+use crate::job::{CacheArgs, Job, MemoryKind, TransportArgs, Workload};
 use crate::ranks::{Assignment, Leg, Ranks};
 use crate::units::{parse_bytes, show_bytes};
 
@@ -48,6 +48,12 @@ pub struct Args {
     /// How long threads poll before they sleep [default: the library's]
     #[arg(long, value_name = "MICROSECONDS")]
     spin_us: Option<u32>,
+    /// Each rank's scratch memory for packing chunks [default: the library's]
+    #[arg(long, value_parser = parse_bytes, value_name = "BYTES")]
+    staging: Option<u64>,
+    /// On the GPU, time a request that finds the ranks idle, and not one that follows another
+    #[arg(long)]
+    cold: bool,
     #[command(flatten)]
     cache: CacheArgs,
     #[command(flatten)]
@@ -57,6 +63,15 @@ pub struct Args {
 /// The clock that all processes of a host share.
 fn now() -> Duration {
     clock_gettime(ClockId::Monotonic).try_into().unwrap_or_default()
+}
+
+/// What the ranks are to run.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Schedule {
+    rounds: u32,
+    /// Each timed request directly follows an untimed one, as on a busy server. A GPU transfer is
+    /// so short that waking threads and refilling their caches after a check would be much of it.
+    lead_in: bool,
 }
 
 /// When one gen rank began and ended.
@@ -98,6 +113,7 @@ pub fn run(args: Args) -> Result<Summary> {
     };
     let mut job = Job::new(workload, args.transport)?;
     job.gpu_share = args.gpu_share;
+    job.staging_bytes = args.staging;
     job.spin = args.spin_us.map(|micros| Duration::from_micros(micros.into()));
     job.config().validate().map_err(|why| BadInput(why.detail().into()))?;
     let cache = job.open_cache()?;
@@ -106,7 +122,8 @@ pub fn run(args: Args) -> Result<Summary> {
     })?;
 
     let rounds = WARM_UP_ROUNDS + args.runs;
-    let mut ranks = Ranks::start("bench-rank", &Assignment::all_local(&job)?, &rounds)?;
+    let schedule = Schedule { rounds, lead_in: job.memory == MemoryKind::Cuda && !args.cold };
+    let mut ranks = Ranks::start("bench-rank", &Assignment::all_local(&job)?, &schedule)?;
     ranks.form_teams()?;
     let (mut ours, mut ceiling, mut legs) = (Vec::new(), Vec::new(), Vec::new());
     for round in 0..rounds {

@@ -10,7 +10,7 @@ use kvferry::{
 use super::ceiling::{Kind, Replica, Stream};
 use super::memory::{Raw, device_of};
 use super::shuffle::{self, Origins, Paged};
-use super::{Lap, now};
+use super::{Lap, Schedule, now};
 use crate::cache::Cache;
 use crate::image::{Grid, Table};
 use crate::job::Job;
@@ -19,12 +19,15 @@ use crate::ranks::{Leg, Rank};
 /// The most threads that check one pool.
 const CHECKERS: usize = 8;
 
-pub fn run(rank: &mut Rank, rounds: u32) -> Result<()> {
+/// Added to a request's id, it gives that of its lead-in.
+const LEAD_IN: u64 = 1 << 32;
+
+pub fn run(rank: &mut Rank, schedule: Schedule) -> Result<()> {
     let cache = rank.job.open_cache()?;
     let pool = rank.pool(&cache)?;
     let transceiver = match rank.seat.side {
-        Side::Ctx => send(rank, &cache, &pool, rounds)?,
-        Side::Gen => receive(rank, &cache, &pool, rounds)?,
+        Side::Ctx => send(rank, &cache, &pool, schedule)?,
+        Side::Gen => receive(rank, &cache, &pool, schedule)?,
     };
     rank.hear::<()>()?;
     transceiver.shutdown()?;
@@ -41,7 +44,8 @@ pub(super) fn timed<T>(at: Duration, work: impl FnOnce() -> Result<T>) -> Result
     Ok((Lap { start, end: now() }, value))
 }
 
-fn send(rank: &mut Rank, cache: &Cache, pool: &Pool, rounds: u32) -> Result<Transceiver> {
+fn send(rank: &mut Rank, cache: &Cache, pool: &Pool, schedule: Schedule) -> Result<Transceiver> {
+    let Schedule { rounds, lead_in } = schedule;
     let (job, layout, device) = (rank.job.clone(), pool.layout(), device_of(pool)?);
     // SAFETY: the pool has no transceiver yet.
     let (mut raw, mut scratch) = (unsafe { Raw::new(pool, device.as_ref()) }, Vec::new());
@@ -56,14 +60,22 @@ fn send(rank: &mut Rank, cache: &Cache, pool: &Pool, rounds: u32) -> Result<Tran
     }
     let transceiver = rank.join(pool)?;
     for round in 0..rounds {
-        let tables = shuffle::tables(&job, Side::Ctx, round, layout, cache.tokens);
-        let blocks = pool.share(cache.tokens, tables)?;
-        rank.hear::<()>()?;
-        let post = |id: u32| {
-            transceiver.respond_and_send_async(SendRequest::new(id.into(), blocks.clone()))
+        let share = |round| {
+            pool.share(cache.tokens, shuffle::tables(&job, Side::Ctx, round, layout, cache.tokens))
         };
-        let sends: Vec<_> =
-            job.requests(rank.seat).into_iter().map(post).collect::<Result<_, _>>()?;
+        // A lead-in sends other blocks, so it leaves wrong bytes for the timed request to replace.
+        let (blocks, others) = (share(round)?, share(rounds + round)?);
+        rank.hear::<()>()?;
+        let mut sends = Vec::new();
+        for id in job.requests(rank.seat).into_iter().map(u64::from) {
+            sends.push(transceiver.respond_and_send_async(SendRequest::new(id, blocks.clone()))?);
+            if lead_in {
+                sends.push(
+                    transceiver
+                        .respond_and_send_async(SendRequest::new(LEAD_IN + id, others.clone()))?,
+                );
+            }
+        }
         rank.reply(Vec::from_iter(sends.iter().map(Sending::ticket)))?;
         // Waiting on the sends only now keeps this thread off the cores while gen's clock runs.
         rank.hear::<()>()?;
@@ -73,7 +85,8 @@ fn send(rank: &mut Rank, cache: &Cache, pool: &Pool, rounds: u32) -> Result<Tran
     Ok(transceiver)
 }
 
-fn receive(rank: &mut Rank, cache: &Cache, pool: &Pool, rounds: u32) -> Result<Transceiver> {
+fn receive(rank: &mut Rank, cache: &Cache, pool: &Pool, schedule: Schedule) -> Result<Transceiver> {
+    let Schedule { rounds, lead_in } = schedule;
     let (job, layout, device) = (rank.job.clone(), pool.layout(), device_of(pool)?);
     let kind = Kind::of(&job);
     let replica =
@@ -91,11 +104,15 @@ fn receive(rank: &mut Rank, cache: &Cache, pool: &Pool, rounds: u32) -> Result<T
             |group: &kvferry::Group| Origins::new(&job, round, group.lifetime, cache.tokens);
         let origins: Vec<_> = layout.groups().iter().map(origin).collect();
         let expected = Expected { job: &job, cache, layout, tables: &tables, origins: &origins };
-        let lease = pool.claim(cache.tokens, tables.clone())?;
+        let claim = || pool.claim(cache.tokens, tables.clone());
         raw.poison()?;
         rank.reply(())?;
         let (at, ticket): (_, Ticket) = rank.hear()?;
-        let request = ReceiveRequest::new(ticket, lease);
+        if lead_in {
+            let ticket = Ticket::new(ticket.address(), LEAD_IN + ticket.id());
+            transceiver.request_and_receive_sync(ReceiveRequest::new(ticket, claim()?))?;
+        }
+        let request = ReceiveRequest::new(ticket, claim()?);
         let (lap, received) = timed(at, || Ok(transceiver.request_and_receive_sync(request)?))?;
         rank.reply(lap)?;
 
@@ -120,6 +137,9 @@ fn receive(rank: &mut Rank, cache: &Cache, pool: &Pool, rounds: u32) -> Result<T
         } else if let Some(stream) = &stream {
             stream.copy(raw.host(), bytes, at)?
         } else {
+            if lead_in {
+                raw.copy_within_device(1)?;
+            }
             timed(at, || raw.copy_within_device(bytes))?.0
         };
         rank.reply(lap)?;
