@@ -1,0 +1,40 @@
+"""Lets asyncio tasks wait for requests, with one descriptor for each event loop and no thread."""
+
+import asyncio
+import itertools
+import weakref
+
+from . import _native
+
+
+class _Sleepers:
+    """The tasks of one event loop that wait for requests. The loop owns it, as a reader."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.bell = _native.Bell()
+        self.tokens = itertools.count()
+        self.futures: dict[int, asyncio.Future[None]] = {}
+        loop.add_reader(self.bell.fileno(), self.wake)
+
+    def wake(self) -> None:
+        for token in self.bell.take():
+            if (future := self.futures.get(token)) is not None and not future.done():
+                future.set_result(None)
+
+
+_BY_LOOP: weakref.WeakValueDictionary[asyncio.AbstractEventLoop, _Sleepers]
+_BY_LOOP = weakref.WeakValueDictionary()
+
+
+async def ended(request: _native.Request) -> None:
+    """Returns once the request has its final state."""
+    loop = asyncio.get_running_loop()
+    if (sleepers := _BY_LOOP.get(loop)) is None:
+        sleepers = _BY_LOOP[loop] = _Sleepers(loop)
+    token = next(sleepers.tokens)
+    if request.watch(sleepers.bell, token):
+        sleepers.futures[token] = loop.create_future()
+        try:
+            await sleepers.futures[token]
+        finally:
+            del sleepers.futures[token]

@@ -1,0 +1,62 @@
+"""A transceiver's settings."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from . import _native
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """Settings, checked when they are used. Times are in seconds, and None keeps the default.
+
+    Attributes:
+        listen: The `host:port` to listen on; port 0 takes a free one. Any address but loopback
+            needs a secret. Default `127.0.0.1:0`.
+        advertise: The `host` or `host:port` at which peers reach this rank, if that differs.
+        secret: At least 16 random bytes, which both ends of a connection prove that they know.
+        allow_unauthenticated: Listen beyond loopback with no secret. Whoever can connect can
+            then read the cache.
+        backends: Those that may be used, in the order that gen tries them. Default
+            `["cuda", "shm", "ucx", "tcp"]`.
+        kv_transfer_timeout: A request's deadline, from its submission. Default 60.
+        kv_transfer_sender_future_timeout: The longest wait of a ctx poll. Default 1.
+        kv_transfer_poll_interval: The longest wait of a gen poll. Default 5.
+        peer_timeout: A peer that is silent for this long is lost. Default 10.
+        drain_timeout: How long a failed request waits for its own copies to stop before its
+            blocks go to quarantine. Default 5.
+        agreement_timeout: How long one all-gather waits for the team's other ranks. Default 60.
+        spin: How long a thread polls before it sleeps. Default 0.001 with 8 cores, else 0.
+        checksums: Compare checksums of ctx's pool and gen's.
+        staging_bytes: The most scratch memory. At least 64 MiB; default 256 MiB.
+        gpu_share: The share of the GPU's multiprocessors that copies may use. Default 1.
+        max_requests: The most open requests. Default 65,536.
+        max_unclaimed_asks: The most asks from one peer that wait for sends. Default 16,384.
+        max_peers: The most links. Default 2,048.
+        max_half_open: The most connections that have not authenticated yet. Default 256.
+    """
+
+    listen: str | None = None
+    advertise: str | None = None
+    secret: bytes | None = field(default=None, repr=False)
+    allow_unauthenticated: bool | None = None
+    backends: Sequence[str] | None = None
+    kv_transfer_timeout: float | None = None
+    kv_transfer_sender_future_timeout: float | None = None
+    kv_transfer_poll_interval: float | None = None
+    peer_timeout: float | None = None
+    drain_timeout: float | None = None
+    agreement_timeout: float | None = None
+    spin: float | None = None
+    checksums: bool | None = None
+    staging_bytes: int | None = None
+    gpu_share: float | None = None
+    max_requests: int | None = None
+    max_unclaimed_asks: int | None = None
+    max_peers: int | None = None
+    max_half_open: int | None = None
+
+
+def probe(backend: str) -> str:
+    """Says what a back end would run on here, or raises `Unavailable` with the reason."""
+    return _native.probe(backend)

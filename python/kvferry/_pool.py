@@ -1,0 +1,154 @@
+"""An engine's cache tensors, described by the names of their axes."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+from . import _native
+from ._errors import InvalidInput
+
+_DLPACK_CUDA = 2
+
+
+class _HasStream(Protocol):
+    @property
+    def cuda_stream(self) -> int: ...
+
+
+class _HasList(Protocol):
+    def tolist(self) -> Any: ...
+
+
+Stream: TypeAlias = _HasStream | int | None
+Table: TypeAlias = Sequence[int | None]
+Blocks: TypeAlias = Table | Sequence[Table | _HasList] | _HasList
+
+
+def _invalid(detail: str) -> InvalidInput:
+    return InvalidInput(f"{InvalidInput.cause}: {detail}")
+
+
+class Tensor:
+    """One of an engine's cache tensors, and what it holds. Strides come from the tensor."""
+
+    def __init__(
+        self,
+        array: object,
+        axes: str,
+        *,
+        layers: int | Sequence[int],
+        roles: str | Sequence[str] | None = None,
+        heads: range | None = None,
+        total_heads: int | None = None,
+        group: int = 0,
+        dtype: str | None = None,
+    ) -> None:
+        """Describes a tensor. `Pool` checks the description.
+
+        Args:
+            array: A PyTorch tensor, a NumPy array or anything else that exports DLPack 1.
+            axes: A name for each axis, such as "role block token head element". The names are
+                layer, role, block, head, token, slot (block and token as one) and element.
+            layers: Its layer's number in the whole model, or those along its layer axis.
+            roles: What it holds: key, value, latent, key_scale, value_scale, indexer, stateN or
+                otherN. Several lie along the role axis, where the default is key and value, or
+                else side by side in the element axis.
+            heads: The model's KV heads that lie along its head axis. Default: all of them.
+            total_heads: How many the model has. A tensor with no head axis needs none, and is
+                taken to be the same on every rank that holds its layer.
+            group: Its place among the pool's groups.
+            dtype: What its elements really are, such as "f8_e4m3" for a uint8 tensor.
+        """
+        if roles is None:
+            roles = ("key", "value") if "role" in axes.split() else ()
+        self.array, self.axes, self.group, self.dtype = array, axes, group, dtype
+        self.layers = layers if isinstance(layers, Sequence) else (layers,)
+        self.roles = (roles,) if isinstance(roles, str) else roles
+        self.heads, self.total_heads = heads, total_heads
+
+
+@dataclass(frozen=True, kw_only=True)
+class Group:
+    """Layers that share a block table. The default keeps every token.
+
+    Attributes:
+        window: The length of a sliding window, whose last `window - 1` tokens are kept.
+        sinks: Leading tokens that stay outside the window.
+        recurrent: The layers have one block of state for a whole request, and no token axis.
+        stripe: Context parallelism, as (index, count): this rank holds the blocks at positions
+            index, index + count, and so on.
+        shares_blocks_with: An earlier group whose block numbers and memory this one draws on.
+        tokens_per_block: Needed only by tensors with a slot axis.
+        blocks: How many blocks to use, if the group's tensors have more, or differ.
+    """
+
+    window: int | None = None
+    sinks: int = 0
+    recurrent: bool = False
+    stripe: tuple[int, int] = (0, 1)
+    shares_blocks_with: int | None = None
+    tokens_per_block: int | None = None
+    blocks: int | None = None
+
+
+class Pool:
+    """A rank's paged KV cache, in the engine's own tensors, which it keeps alive and never copies.
+
+    The engine allocates the blocks. From a submission until its report, the engine must not write
+    a block that is being sent, or touch one that is being received. It must not resize a tensor's
+    storage while the pool exists.
+    """
+
+    def __init__(self, tensors: Iterable[Tensor], groups: Sequence[Group] = (Group(),)) -> None:
+        """Registers tensors that are all on the host, or all on one GPU. They may share storage.
+
+        Raises:
+            InvalidInput: It names the tensor that is read-only, overlapping or of the wrong size.
+        """
+        self._native = _native.Pool([_export(*it) for it in enumerate(tensors)], groups)
+        self._device = self._native.device()
+
+    def _stream(self, stream: Stream) -> tuple[int, int] | None:
+        """The GPU and raw stream whose queued work a request must follow."""
+        if self._device is None:
+            if stream is not None:
+                raise _invalid("a stream was given, but the pool is in host memory")
+            return None
+        if isinstance(stream, int):
+            return self._device, stream
+        if stream is None:
+            if (torch := sys.modules.get("torch")) is None:
+                return self._device, 0
+            stream = torch.cuda.current_stream(self._device)
+        if (device := getattr(stream, "device_index", self._device)) != self._device:
+            raise _invalid(f"the stream is on GPU {device}, and the pool on GPU {self._device}")
+        return self._device, stream.cuda_stream
+
+
+def _export(index: int, tensor: Tensor) -> tuple[str, Tensor, object]:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"tensor {index} is a {type(tensor).__name__}, not a kvferry.Tensor")
+    layers = "layer " + ", ".join(map(str, tensor.layers[:3])) + ", ..." * (len(tensor.layers) > 3)
+    name = f"tensor {index} ({layers} {' and '.join(tensor.roles)}".rstrip() + ")"
+    if not tensor.roles:
+        raise _invalid(f"{name}: it has no role axis, so it needs roles")
+    array: Any = tensor.array
+    if (torch := sys.modules.get("torch")) and isinstance(array, torch.Tensor):
+        # A view of our own keeps the storage even if the engine points its tensor elsewhere.
+        array = array.detach()
+    try:
+        # -1 asks for no synchronisation: each request follows a stream of its own choosing.
+        stream = -1 if array.__dlpack_device__()[0] == _DLPACK_CUDA else None
+        return name, tensor, array.__dlpack__(stream=stream, max_version=(1, 0), copy=False)
+    except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise _invalid(f"{name}: it cannot be shared through DLPack 1: {error}") from error
+
+
+def tables(blocks: Any) -> Sequence[Table]:
+    """One table for each group, from a table or from several, any of which may be an array."""
+    if hasattr(blocks, "tolist"):
+        blocks = blocks.tolist()
+    if len(blocks) == 0 or not isinstance(blocks[0], Iterable):
+        return (blocks,)
+    return [table.tolist() if hasattr(table, "tolist") else table for table in blocks]

@@ -1,0 +1,61 @@
+//! Wakes an event loop from any thread, without the GIL.
+
+use std::io::{Read, Write};
+use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Mutex};
+use std::task::{Wake, Waker};
+
+use pyo3::prelude::*;
+
+use crate::blocking::lock;
+
+/// `reader` has one byte to read exactly when `rung` is not empty.
+struct Shared {
+    rung: Mutex<Vec<u64>>,
+    reader: UnixStream,
+    writer: UnixStream,
+}
+
+struct Rope(Arc<Shared>, u64);
+
+impl Wake for Rope {
+    fn wake(self: Arc<Self>) {
+        let mut rung = lock(&self.0.rung);
+        if rung.is_empty() {
+            // Both ends are open and the socket is empty, so this neither blocks nor fails.
+            let _ = (&self.0.writer).write_all(&[0]);
+        }
+        rung.push(self.1);
+    }
+}
+
+#[pyclass(frozen, module = "kvferry._native")]
+pub struct Bell(Arc<Shared>);
+
+impl Bell {
+    pub fn waker(&self, token: u64) -> Waker {
+        Arc::new(Rope(self.0.clone(), token)).into()
+    }
+}
+
+#[pymethods]
+impl Bell {
+    #[new]
+    fn new() -> PyResult<Self> {
+        let (reader, writer) = UnixStream::pair()?;
+        Ok(Self(Arc::new(Shared { rung: Mutex::default(), reader, writer })))
+    }
+
+    fn fileno(&self) -> RawFd {
+        self.0.reader.as_raw_fd()
+    }
+
+    fn take(&self) -> PyResult<Vec<u64>> {
+        let mut rung = lock(&self.0.rung);
+        if !rung.is_empty() {
+            (&self.0.reader).read_exact(&mut [0])?;
+        }
+        Ok(std::mem::take(&mut rung))
+    }
+}

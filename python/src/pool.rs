@@ -1,0 +1,155 @@
+//! Makes a pool of an engine's tensors.
+
+use kvferry::{Axis, Element, Group, Layout, Lifetime, Memory, Region, Role, Stripe, View};
+use pyo3::prelude::*;
+use pyo3::types::{PyCapsule, PyRange};
+
+use crate::arguments::{self, Object, field};
+use crate::dlpack::Exported;
+use crate::error::{Raised, Result, invalid};
+
+struct Tensor {
+    name: String,
+    view: View,
+    group: usize,
+    exported: Exported,
+    capsule: Py<PyCapsule>,
+}
+
+/// Puts a name before the detail of an error.
+fn about<T>(name: &str, call: impl FnOnce() -> Result<T>) -> Result<T> {
+    call().map_err(|raised| match raised {
+        Raised::Ours(error) => {
+            kvferry::Error::new(error.cause(), format!("{name}: {}", error.detail())).into()
+        }
+        other => other,
+    })
+}
+
+fn parse_all<'a, T: std::str::FromStr<Err = kvferry::Error>>(
+    names: impl Iterator<Item = &'a str>,
+) -> kvferry::Result<Vec<T>> {
+    names.map(str::parse).collect()
+}
+
+impl Tensor {
+    fn read(name: &str, from: &Object<'_>, capsule: Bound<'_, PyCapsule>) -> Result<Self> {
+        let exported = Exported::read(&capsule)?;
+        let stored = exported.element;
+        let element: Element =
+            field::<Option<String>>(from, "dtype")?.map_or(Ok(stored), |name| name.parse())?;
+        if element.bits().div_ceil(8) != stored.bits().div_ceil(8) {
+            return Err(invalid(format!("its {stored} elements cannot hold {element}")));
+        }
+        let axes: Vec<Axis> = parse_all(field::<String>(from, "axes")?.split_whitespace())?;
+        let roles = field::<Vec<String>>(from, "roles")?;
+        let roles: Vec<Role> = parse_all(roles.iter().map(String::as_str))?;
+        let mut view = View::new(element, &axes, &exported.shape, &exported.strides)?
+            .holding(field::<Vec<u32>>(from, "layers")?, roles);
+        let heads = field::<Option<Bound<'_, PyRange>>>(from, "heads")?;
+        let heads = heads.map(|heads| arguments::range("heads", &heads)).transpose()?;
+        match field(from, "total_heads")? {
+            Some(total) => view = view.with_heads(heads.unwrap_or(0..total), total),
+            None if heads.is_none() && !axes.contains(&Axis::Head) => {}
+            None => return Err(invalid("it has heads, so it needs total_heads".into())),
+        }
+        let (name, group) = (name.into(), field(from, "group")?);
+        Ok(Self { name, view, group, exported, capsule: capsule.unbind() })
+    }
+}
+
+/// Unless the caller states the number of blocks, the group's tensors must agree on it.
+fn group(index: usize, from: &Object<'_>, tensors: &[Tensor]) -> Result<Group> {
+    let mut members = tensors.iter().filter(|tensor| tensor.group == index);
+    let first = members.next().ok_or_else(|| invalid(format!("group {index} has no tensor")))?;
+    let (blocks, tokens) = (field::<Option<u32>>(from, "blocks")?, field(from, "tokens_per_block")?);
+    let mut group = about(&first.name, || Ok(first.view.group(tokens)?))?;
+    for other in members {
+        let theirs = about(&other.name, || Ok(other.view.group(tokens)?))?;
+        let size = |it: &Group| format!("{} blocks of {} tokens", it.blocks, it.tokens_per_block);
+        if blocks.is_none() && theirs != group {
+            let (theirs, ours) = (size(&theirs), size(&group));
+            return Err(invalid(format!("{}: it has {theirs}, but {} has {ours}", other.name, first.name)));
+        }
+    }
+    group.blocks = blocks.unwrap_or(group.blocks);
+    group.lifetime = match (field(from, "recurrent")?, field(from, "window")?, field(from, "sinks")?) {
+        (false, None, 0) => Lifetime::Full,
+        (false, Some(tokens), sinks) => Lifetime::Window { tokens, sinks },
+        (true, None, 0) => Lifetime::Recurrent,
+        _ => return Err(invalid(format!("group {index}: sinks need a window, and recurrent state has neither"))),
+    };
+    let (index, count) = field(from, "stripe")?;
+    group.stripe = Stripe { index, count };
+    group.shares_blocks_with = field(from, "shares_blocks_with")?;
+    Ok(group)
+}
+
+/// Tensors whose extents meet, which are therefore views of one allocation.
+struct Extent {
+    start: u64,
+    end: u64,
+    capsules: Vec<Py<PyCapsule>>,
+    name: String,
+}
+
+#[pyclass(frozen, module = "kvferry._native")]
+pub struct Pool(pub kvferry::Pool);
+
+#[pymethods]
+impl Pool {
+    #[new]
+    fn new(
+        py: Python<'_>,
+        tensors: Vec<(String, Object<'_>, Bound<'_, PyCapsule>)>,
+        groups: Vec<Object<'_>>,
+    ) -> Result<Self> {
+        let read = |(name, from, capsule): (String, _, _)| {
+            about(&name, || Tensor::read(&name, &from, capsule))
+        };
+        let mut tensors = tensors.into_iter().map(read).collect::<Result<Vec<_>>>()?;
+        let first = tensors.first().ok_or_else(|| invalid("a pool needs a tensor".into()))?;
+        let memory = first.exported.memory;
+        if let Some(Tensor { name, .. }) = tensors.iter().find(|it| it.exported.memory != memory) {
+            return Err(invalid(format!("{name} and {} are on different devices", first.name)));
+        }
+        let groups = groups.iter().enumerate().map(|(index, from)| group(index, from, &tensors));
+        let groups = groups.collect::<Result<Vec<_>>>()?;
+
+        tensors.sort_by_key(|tensor| tensor.exported.address);
+        let (mut extents, mut buffers) = (Vec::<Extent>::new(), Vec::new());
+        for Tensor { name, view, group, exported, capsule } in tensors {
+            let (start, end) = (exported.address, exported.end());
+            if extents.last().is_none_or(|last| last.end <= start) {
+                extents.push(Extent { start, end, capsules: Vec::new(), name: name.clone() });
+            }
+            let region = extents.len() - 1;
+            let extent = &mut extents[region];
+            extent.end = extent.end.max(end);
+            extent.capsules.push(capsule);
+            let view = view.at(region as u32, start - extent.start);
+            buffers.extend(about(&name, || {
+                let missing = || invalid(format!("there is no group {group}"));
+                Ok(view.buffers(group as u32, groups.get(group).ok_or_else(missing)?)?)
+            })?);
+        }
+        // Addresses differ from run to run, and the layout's order should not.
+        buffers.sort_by_key(|buffer| (buffer.layer, buffer.role));
+        let layout = Layout::new(groups, buffers)?;
+        py.detach(|| {
+            let regions = extents.into_iter().map(|Extent { start, end, capsules, name }| {
+                // SAFETY: the capsules keep the memory alive and say that it is writable, and
+                // extents are disjoint. The package's documentation binds the engine to the rest.
+                about(&name, || Ok(unsafe { Region::from_raw(memory, start as _, end - start, capsules) }?))
+            });
+            Ok(Self(kvferry::Pool::from_regions(layout, regions.collect::<Result<_>>()?)?))
+        })
+    }
+
+    fn device(&self) -> Option<u32> {
+        match self.0.regions()[0].memory() {
+            Memory::Cuda(ordinal) => Some(ordinal),
+            _ => None,
+        }
+    }
+}
