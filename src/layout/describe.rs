@@ -2,10 +2,13 @@
 
 use std::fmt;
 use std::ops::Range;
+use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
 use super::Element;
+use crate::Error;
+use crate::error::{error, printable};
 
 /// What a buffer holds. The two sides match buffers by layer and role.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -41,6 +44,30 @@ impl fmt::Display for Role {
             Self::State(section) => write!(f, "state{section}"),
             Self::Other(number) => write!(f, "other{number}"),
         }
+    }
+}
+
+impl FromStr for Role {
+    type Err = Error;
+
+    /// Parses what a role prints as.
+    ///
+    /// ```
+    /// use kvferry::Role;
+    ///
+    /// for role in [Role::Key, Role::ValueScale, Role::State(2), Role::Other(65535)] {
+    ///     assert_eq!(role.to_string().parse(), Ok(role));
+    /// }
+    /// assert!("state".parse::<Role>().is_err() && "key1".parse::<Role>().is_err());
+    /// ```
+    fn from_str(name: &str) -> Result<Self, Error> {
+        use Role::*;
+        let number = name.trim_start_matches(char::is_alphabetic).parse().unwrap_or(0);
+        let all = [Key, Value, Latent, KeyScale, ValueScale, Indexer, State(number), Other(number)];
+        all.into_iter().find(|role| role.to_string() == name).ok_or_else(|| {
+            let known = "key value latent key_scale value_scale indexer stateN otherN";
+            error!(InvalidInput, "role `{}` is none of {known}", printable(name))
+        })
     }
 }
 
