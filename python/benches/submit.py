@@ -56,4 +56,4 @@ def in_rust() -> list[float]:
 
 if __name__ == "__main__":
     for name, rust, python in zip(("send", "receive"), in_rust(), in_python(), strict=True):
-        print(f"{name:8} Rust {rust:5.1f} us, Python {python:5.1f} us, added {python - rust:5.1f} us")
+        print(f"{name:8} Rust {rust:5.1f} us, Python {python:5.1f} us: {python - rust:+.1f} us")

@@ -6,7 +6,31 @@ Describe the engine's cache with `Tensor` and `Pool`, and start a `Transceiver` 
 
 from . import _native
 from ._config import Config, probe
-from ._errors import BackendError, BlockInUse, Busy, Cancelled, ChecksumMismatch, Declined, DuplicateId, Error, Gap, Incompatible, InvalidInput, OutOfBlocks, PeerLost, ProtocolError, RankLate, RankLost, ShutDown, StaleTicket, TimedOut, Unauthenticated, Unavailable, Unreachable, UsageError
+from ._errors import (
+    BackendError,
+    BlockInUse,
+    Busy,
+    Cancelled,
+    ChecksumMismatch,
+    Declined,
+    DuplicateId,
+    Error,
+    Gap,
+    Incompatible,
+    InvalidInput,
+    OutOfBlocks,
+    PeerLost,
+    ProtocolError,
+    RankLate,
+    RankLost,
+    ShutDown,
+    StaleTicket,
+    TimedOut,
+    Unauthenticated,
+    Unavailable,
+    Unreachable,
+    UsageError,
+)
 from ._handles import Receiving, Sending, Streaming
 from ._outcomes import Aux, Prepared, Received, Report, Sent, Shipment, State
 from ._pool import Group, Pool, Tensor
@@ -15,4 +39,47 @@ from ._transceiver import Transceiver
 
 __version__: str = _native.VERSION
 
-__all__ = ['AllGather', 'Aux', 'BackendError', 'BlockInUse', 'Busy', 'Cancelled', 'ChecksumMismatch', 'Config', 'Declined', 'DuplicateId', 'Error', 'Gap', 'Group', 'Incompatible', 'InvalidInput', 'OutOfBlocks', 'PeerLost', 'Pool', 'Prepared', 'ProtocolError', 'RankLate', 'RankLost', 'Received', 'Receiving', 'Rendezvous', 'Report', 'Sending', 'Sent', 'Shipment', 'ShutDown', 'StaleTicket', 'State', 'Streaming', 'TcpAllGather', 'Tensor', 'TimedOut', 'Transceiver', 'Unauthenticated', 'Unavailable', 'Unreachable', 'UsageError', 'probe']
+__all__ = [
+    "AllGather",
+    "Aux",
+    "BackendError",
+    "BlockInUse",
+    "Busy",
+    "Cancelled",
+    "ChecksumMismatch",
+    "Config",
+    "Declined",
+    "DuplicateId",
+    "Error",
+    "Gap",
+    "Group",
+    "Incompatible",
+    "InvalidInput",
+    "OutOfBlocks",
+    "PeerLost",
+    "Pool",
+    "Prepared",
+    "ProtocolError",
+    "RankLate",
+    "RankLost",
+    "Received",
+    "Receiving",
+    "Rendezvous",
+    "Report",
+    "Sending",
+    "Sent",
+    "Shipment",
+    "ShutDown",
+    "StaleTicket",
+    "State",
+    "Streaming",
+    "TcpAllGather",
+    "Tensor",
+    "TimedOut",
+    "Transceiver",
+    "Unauthenticated",
+    "Unavailable",
+    "Unreachable",
+    "UsageError",
+    "probe",
+]

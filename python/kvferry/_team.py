@@ -65,7 +65,7 @@ class Rendezvous:
 
 
 class Relay:
-    """Runs an `AllGather` on a Python thread, since the library's own threads never take the GIL."""
+    """Runs an `AllGather` on a Python thread, since the library's threads never take the GIL."""
 
     def __init__(self, team: AllGather) -> None:
         self._team = team

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from . import _native
-from ._book import Book, Entry
+from ._book import Book
 from ._config import Config
 from ._errors import InvalidInput
 from ._handles import Receiving, Sending, Streaming
@@ -132,7 +132,7 @@ class Transceiver:
         """
         terms = (tokens, tables(blocks), timeout, self._pool._stream(stream))
         id = self._native.id_of(ticket)
-        entry: Entry[Received] = self._receives.open(id, lambda: self._native.receive(ticket, terms))
+        entry = self._receives.open(id, lambda: self._native.receive(ticket, terms))
         return Receiving(self, self._receives, entry)
 
     def request_and_receive_sync(
@@ -197,7 +197,7 @@ class Transceiver:
         self._native.decline(ticket)
 
     def reject(self, id: int) -> None:
-        """On every ctx rank: says that this id's tickets get no send, which fails their receives."""
+        """On every ctx rank: says that this id will get no send, which fails its receives."""
         self._native.reject(id)
 
     def status(self) -> dict[str, Any]:

@@ -66,7 +66,8 @@ impl Exported {
         };
         // Producers give an axis of length 1 any stride, which could spoil the alignment of copies.
         let item = u64::from(element.bits().div_ceil(8));
-        let stride = |(&length, step): (&u64, u64)| step.saturating_mul(item * u64::from(length > 1));
+        let stride =
+            |(&length, step): (&u64, u64)| step.saturating_mul(item * u64::from(length > 1));
         let strides = shape.iter().zip(steps).map(stride).collect();
         let address = (tensor.data as u64).saturating_add(tensor.byte_offset);
         Ok(Self { memory: tensor.memory()?, address, element, shape, strides })

@@ -62,23 +62,32 @@ impl Tensor {
 fn group(index: usize, from: &Object<'_>, tensors: &[Tensor]) -> Result<Group> {
     let mut members = tensors.iter().filter(|tensor| tensor.group == index);
     let first = members.next().ok_or_else(|| invalid(format!("group {index} has no tensor")))?;
-    let (blocks, tokens) = (field::<Option<u32>>(from, "blocks")?, field(from, "tokens_per_block")?);
+    let (blocks, tokens) =
+        (field::<Option<u32>>(from, "blocks")?, field(from, "tokens_per_block")?);
     let mut group = about(&first.name, || Ok(first.view.group(tokens)?))?;
     for other in members {
         let theirs = about(&other.name, || Ok(other.view.group(tokens)?))?;
         let size = |it: &Group| format!("{} blocks of {} tokens", it.blocks, it.tokens_per_block);
         if blocks.is_none() && theirs != group {
             let (theirs, ours) = (size(&theirs), size(&group));
-            return Err(invalid(format!("{}: it has {theirs}, but {} has {ours}", other.name, first.name)));
+            return Err(invalid(format!(
+                "{}: it has {theirs}, but {} has {ours}",
+                other.name, first.name
+            )));
         }
     }
     group.blocks = blocks.unwrap_or(group.blocks);
-    group.lifetime = match (field(from, "recurrent")?, field(from, "window")?, field(from, "sinks")?) {
-        (false, None, 0) => Lifetime::Full,
-        (false, Some(tokens), sinks) => Lifetime::Window { tokens, sinks },
-        (true, None, 0) => Lifetime::Recurrent,
-        _ => return Err(invalid(format!("group {index}: sinks need a window, and recurrent state has neither"))),
-    };
+    group.lifetime =
+        match (field(from, "recurrent")?, field(from, "window")?, field(from, "sinks")?) {
+            (false, None, 0) => Lifetime::Full,
+            (false, Some(tokens), sinks) => Lifetime::Window { tokens, sinks },
+            (true, None, 0) => Lifetime::Recurrent,
+            _ => {
+                return Err(invalid(format!(
+                    "group {index}: sinks need a window, and recurrent state has neither"
+                )));
+            }
+        };
     let (index, count) = field(from, "stripe")?;
     group.stripe = Stripe { index, count };
     group.shares_blocks_with = field(from, "shares_blocks_with")?;
@@ -140,7 +149,9 @@ impl Pool {
             let regions = extents.into_iter().map(|Extent { start, end, capsules, name }| {
                 // SAFETY: the capsules keep the memory alive and say that it is writable, and
                 // extents are disjoint. The package's documentation binds the engine to the rest.
-                about(&name, || Ok(unsafe { Region::from_raw(memory, start as _, end - start, capsules) }?))
+                about(&name, || {
+                    Ok(unsafe { Region::from_raw(memory, start as _, end - start, capsules) }?)
+                })
             });
             Ok(Self(kvferry::Pool::from_regions(layout, regions.collect::<Result<_>>()?)?))
         })

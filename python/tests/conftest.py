@@ -1,6 +1,7 @@
 import os
 
 import pytest
+
 from rig import Rank
 
 os.environ.update(GLOO_SOCKET_IFNAME="lo", UCX_NET_DEVICES="lo", OMP_NUM_THREADS="1")

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import models
 import torch
 import torch.distributed as dist
 
 import kvferry
+import models
 from kvferry.torch import TorchAllGather
 
 BLOCKS = 64

@@ -12,8 +12,9 @@ from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
 import pytest
-import ranks
 import torch
+
+import ranks
 
 RANKS = 4
 SHAPES = {

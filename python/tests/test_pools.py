@@ -4,10 +4,10 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from rig import TCP, eventually, transfer
 
 import kvferry
 from kvferry import Group, InvalidInput, Pool, Tensor
+from rig import TCP, eventually, transfer
 
 NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=NO_GPU, id="gpu")]

@@ -4,11 +4,11 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from rig import LONG, Rank, eventually, together
 
 import kvferry
 from kvferry import Aux, Config, State, _native
 from kvferry._book import Book
+from rig import LONG, Rank, eventually, together
 
 
 def test_a_synchronous_receive_brings_the_cache_and_aux(ctx, gen):

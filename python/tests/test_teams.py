@@ -3,9 +3,9 @@ import threading
 
 import numpy as np
 import pytest
-from rig import LONG, TCP, Rank, together
 
 import kvferry
+from rig import LONG, TCP, Rank, together
 
 
 class Threads(kvferry.AllGather):
