@@ -136,6 +136,7 @@ pub fn run(args: Args) -> Result<Summary> {
     }
     ranks.tell(None, |_| ());
     ranks.gather::<()>(None, "shutting down")?;
+    ranks.dismiss();
     Ok(summarise(&job, args.fragment, &legs, &Times::new(ours), &Times::new(ceiling)))
 }
 

@@ -51,10 +51,11 @@ impl Rank {
             }
         })?;
         let mut rank = Self { job, seat, local_rank, network, orders, events };
-        if let Err(error) = work(&mut rank, task) {
-            let (bad_input, why) = (error.is::<BadInput>(), format!("{error:#}"));
-            report(&rank.events, &Event::Failed { bad_input, why })?;
-        }
+        let Err(error) = work(&mut rank, task) else {
+            return rank.hear().map(|()| Summary::default());
+        };
+        let (bad_input, why) = (error.is::<BadInput>(), format!("{error:#}"));
+        report(&rank.events, &Event::Failed { bad_input, why })?;
         loop {
             rank.hear::<serde::de::IgnoredAny>()?;
         }

@@ -18,6 +18,9 @@ const PROGRESS_INTERVAL: Duration = Duration::from_secs(2);
 /// How long a rank's complaint waits for word of a death that would explain it.
 const INQUEST: Duration = Duration::from_millis(100);
 
+/// How long a dismissed rank has before it is killed.
+const FAREWELL: Duration = Duration::from_secs(5);
+
 /// Rank processes. Dropping it kills them.
 pub struct Ranks {
     crew: Crew<Event>,
@@ -102,6 +105,15 @@ impl Ranks {
             Ok((self.seats[index], serde_json::from_value(reply)?))
         };
         asked.into_iter().map(take).collect()
+    }
+
+    /// Lets ranks that have done their work exit by themselves, as profilers and sanitizers need.
+    pub fn dismiss(self) {
+        self.tell(None, |_| ());
+        let until = Instant::now() + FAREWELL;
+        let events =
+            std::iter::from_fn(|| self.crew.next(until).filter(|_| Instant::now() < until));
+        events.filter(|(_, event)| event.is_none()).take(self.seats.len()).for_each(drop);
     }
 
     fn on(&self, side: Option<Side>) -> Vec<usize> {

@@ -133,5 +133,6 @@ fn conduct(
     ranks.tell(None, |_| ());
     let checked = ranks.gather::<u64>(None, "checking every byte")?;
     account.checked_bytes = checked.iter().map(|(_, bytes)| bytes).sum();
+    ranks.dismiss();
     Ok(())
 }

@@ -45,6 +45,20 @@ fn a_stopped_rank_fails_the_transfer() {
 }
 
 #[test]
+fn gen_gives_up_on_a_ctx_that_has_stopped_elsewhere() {
+    let directory = std::env::temp_dir();
+    let ctx =
+        kvferry(&directory, "transfer --tokens 16 --side ctx --listen 127.0.0.1:0 --log info");
+    let (pid, at) = (ctx.said("ctx rank 0 is process "), ctx.said("ctx is ready: --connect "));
+    // Its parent too, which would kill it.
+    for pid in [Pid::from_child(&ctx.child), Pid::from_raw(pid.parse().unwrap()).unwrap()] {
+        kill_process(pid, Signal::STOP).unwrap();
+    }
+    let line = format!("transfer --tokens 16 --side gen --connect {at} --timeout 2 --json");
+    kvferry(&directory, &line).end().failed(1, "timed_out");
+}
+
+#[test]
 fn a_long_run_shows_progress_until_a_rank_is_killed() {
     let (running, pids) = start(ENDLESS_BENCH);
     running.said(" s] round ");
