@@ -74,7 +74,8 @@ impl Dice<'_> {
             let blocks = (0..length).map(|at| Some((first + at * step) % group.blocks));
             let mut table: Vec<_> = blocks.collect();
             if length > 0 && self.rarely() {
-                table[self.within(0..=length - 1) as usize] = self.maybe(|it| it.number(0..=64));
+                let wrong = [None, Some(group.blocks), Some(group.blocks - 1), Some(u32::MAX)];
+                table[self.within(0..=length - 1) as usize] = self.pick(&wrong);
             }
             table
         };

@@ -1,6 +1,7 @@
 //! The subject's caller, which uses the public interface alone.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use kvferry::internals::proto::{Attempt, Finished, Part, Submission};
 use kvferry::{
@@ -30,7 +31,7 @@ impl Handle {
 pub struct Caller {
     handles: HashMap<Attempt, (RequestId, Handle)>,
     triggers: HashMap<Attempt, Trigger>,
-    pub transceiver: Transceiver,
+    pub transceiver: Arc<Transceiver>,
 }
 
 fn failure<B>(failed: Failed<B>) -> (Error, bool) {
@@ -39,7 +40,7 @@ fn failure<B>(failed: Failed<B>) -> (Error, bool) {
 
 impl Caller {
     pub fn new(transceiver: Transceiver) -> Self {
-        Self { handles: HashMap::new(), triggers: HashMap::new(), transceiver }
+        Self { handles: HashMap::new(), triggers: HashMap::new(), transceiver: transceiver.into() }
     }
 
     /// The model refused the request if it has no `attempt`.

@@ -12,7 +12,7 @@ use kvferry::internals::backend::Label;
 use kvferry::internals::hub::Hub;
 use kvferry::internals::proto::{Attempt, Decline, Finished, Flow, Input};
 use kvferry::internals::wire::Frame;
-use kvferry::{Backend, Cause, Config, Error, Memory, Pool, Side, Transceiver};
+use kvferry::{Backend, Config, Memory, Pool, Side, Transceiver};
 use kvferry_models::{Lease, Scenario};
 
 use crate::cache::{self, Contents};
@@ -210,11 +210,12 @@ impl Drop for Subject {
         self.copier.close();
         self.hub.wake_driver();
         self.caller.abandon_all();
-        if std::thread::panicking() {
-            // A broken driver may never drain.
-            self.hub.update(|state| state.lose_driver(Error::new(Cause::Backend, "diverged")));
-        } else {
-            self.caller.transceiver.shutdown().unwrap();
+        // A faulty driver may never end, so it is waited for on another thread.
+        let transceiver = self.caller.transceiver.clone();
+        let ending = std::thread::spawn(move || transceiver.shutdown());
+        if !std::thread::panicking() {
+            eventually("the shutdown", || ending.is_finished().then_some(()));
+            ending.join().unwrap().unwrap();
         }
     }
 }
