@@ -30,7 +30,9 @@ class Case:
 
 
 def plain(fragment: int, total: int) -> Case:
-    size = next(f"{fragment // n} {u}" for n, u in [(MIB, "MiB"), (KIB, "KiB"), (1, "B")] if fragment >= n)
+    size = next(
+        f"{fragment // n} {u}" for n, u in [(MIB, "MiB"), (KIB, "KiB"), (1, "B")] if fragment >= n
+    )
     flags = f"--fragment {fragment} --total {total}"
     return Case(f"{size} fragments, {total // MIB} MiB", fragment, total, flags)
 
