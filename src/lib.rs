@@ -7,6 +7,8 @@ mod backend;
 mod config;
 mod driver;
 mod error;
+#[cfg(test)]
+mod golden;
 mod hub;
 mod layout;
 pub mod limits;

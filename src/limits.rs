@@ -16,7 +16,7 @@ pub const MAX_LEGS: usize = 1 << 16;
 /// Ranks in a team.
 pub const MAX_TEAM: u32 = crate::proto::MAX_TEAM;
 /// Bytes of a request's [`Aux`](crate::Aux) data, counting four for each token.
-pub const MAX_AUX_BYTES: usize = 1 << 20;
+pub const MAX_AUX_BYTES: usize = crate::proto::MAX_AUX_BYTES;
 /// Bytes in a frame from an authenticated peer.
 pub const MAX_FRAME_BYTES: usize = 32 << 20;
 /// Bytes in a frame before authentication.

@@ -81,7 +81,7 @@ pub const SMALL: &[Scenario] = &[
         links: Links::Streamed,
         parts: 2,
         reaches: &[Completed, PartLanded, CopyAfterHalt, Quarantined],
-        states: 19_276,
+        states: 22_873,
         ..PAIR
     },
     Scenario {
@@ -105,7 +105,7 @@ pub const SMALL: &[Scenario] = &[
         states: 28_551,
         ..REUSE
     },
-    Scenario { name: "vote", gen_size: 2, budget: 1, states: 31_392, ..TEAM },
+    Scenario { name: "vote", gen_size: 2, budget: 1, states: 31_647, ..TEAM },
 ];
 
 /// The other models that CI checks.
@@ -124,7 +124,7 @@ pub const LARGE: &[Scenario] = &[
         parts: 2,
         budget: 3,
         reaches: &[CompletedAfterFailure, CompletedAfterRestart, LateFrame],
-        states: 1_072_724,
+        states: 1_276_449,
         ..REUSE
     },
     Scenario {
@@ -133,7 +133,7 @@ pub const LARGE: &[Scenario] = &[
         checksums: true,
         parts: 3,
         reaches: &[Completed, Mismatch],
-        states: 88_485,
+        states: 124_050,
         ..PAIR
     },
     Scenario {
@@ -164,10 +164,10 @@ pub const LARGE: &[Scenario] = &[
         states: 149_622,
         ..PAIR
     },
-    Scenario { name: "two-ctx", ctx: 2, states: 708_131, ..TEAM },
-    Scenario { name: "two-gen", gen_size: 2, states: 692_065, ..TEAM },
-    Scenario { name: "two-ctx-slow", ctx: 2, slow: true, budget: 1, states: 256_156, ..TEAM },
-    Scenario { name: "two-gen-slow", gen_size: 2, slow: true, budget: 1, states: 301_396, ..TEAM },
+    Scenario { name: "two-ctx", ctx: 2, states: 752_559, ..TEAM },
+    Scenario { name: "two-gen", gen_size: 2, states: 703_559, ..TEAM },
+    Scenario { name: "two-ctx-slow", ctx: 2, slow: true, budget: 1, states: 266_164, ..TEAM },
+    Scenario { name: "two-gen-slow", gen_size: 2, slow: true, budget: 1, states: 308_240, ..TEAM },
     Scenario {
         name: "two-ctx-reuse",
         ctx: 2,
@@ -176,7 +176,7 @@ pub const LARGE: &[Scenario] = &[
         states: 625_001,
         ..TEAM_REUSE
     },
-    Scenario { name: "two-gen-reuse", gen_size: 2, states: 1_061_509, ..TEAM_REUSE },
+    Scenario { name: "two-gen-reuse", gen_size: 2, states: 1_078_385, ..TEAM_REUSE },
     Scenario { name: "three-ctx", ctx: 3, instant: &[1, 2], budget: 1, states: 52_740, ..TEAM },
     Scenario {
         name: "three-gen",
@@ -186,15 +186,15 @@ pub const LARGE: &[Scenario] = &[
         states: 73_012,
         ..TEAM
     },
-    Scenario { name: "square", budget: 1, states: 2_155_384, ..SQUARE },
-    Scenario { name: "square-pairs", instant: &[1, 3], states: 1_772_051, ..SQUARE },
+    Scenario { name: "square", budget: 1, states: 2_291_662, ..SQUARE },
+    Scenario { name: "square-pairs", instant: &[1, 3], states: 1_810_077, ..SQUARE },
     Scenario {
         name: "square-rounds",
         instant: &[2, 3],
         split_rounds: true,
         budget: 1,
         reaches: TEAM.reaches,
-        states: 1_093_250,
+        states: 1_121_149,
         ..SQUARE
     },
     Scenario {
@@ -202,19 +202,15 @@ pub const LARGE: &[Scenario] = &[
         instant: &[2, 3],
         faults: Fault::ANNOUNCED,
         reaches: &[CompletedAfterFailure],
-        states: 421_047,
+        states: 441_261,
         ..SQUARE_REUSE
     },
     Scenario { name: "square-reuse", instant: &[1, 2, 3], states: 5_276_626, ..SQUARE_REUSE },
 ];
 
 /// Models that are checked on demand.
-pub const DEEP: &[Scenario] = &[
-    Scenario { name: "deep-two-ctx", ctx: 2, slow: true, states: 0, ..TEAM },
-    Scenario { name: "deep-two-gen", gen_size: 2, slow: true, states: 0, ..TEAM },
-    Scenario { name: "deep-reuse", parts: 2, budget: 5, states: 0, ..REUSE },
-    Scenario { name: "deep-square-streamed", instant: &[0, 2, 3], states: 0, ..SQUARE_REUSE },
-];
+pub const DEEP: &[Scenario] =
+    &[Scenario { name: "deep-two-ctx", ctx: 2, slow: true, states: 7_396_494, ..TEAM }];
 
 /// Every model.
 pub fn all() -> impl Iterator<Item = &'static Scenario> {

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use clap::Parser;
 use kvferry_models::seeded::{self, Seeded};
-use kvferry_models::{Scenario, World, catalog, check, sim};
+use kvferry_models::{Scenario, World, catalog, check, polls, sim};
 use serde_json::json;
 use stateright::Model;
 
@@ -17,8 +17,8 @@ enum Command {
     /// Check every state of each model
     Check {
         /// Check only these models
-        #[arg(value_parser = model)]
-        models: Vec<Scenario>,
+        #[arg(value_parser = checkable)]
+        models: Vec<Checkable>,
         /// Also check the models that are too large for CI
         #[arg(long, conflicts_with = "models")]
         deep: bool,
@@ -55,25 +55,39 @@ enum Command {
     },
 }
 
+#[derive(Clone)]
+enum Checkable {
+    World(Scenario),
+    Polls,
+}
+
+fn checkable(name: &str) -> Result<Checkable, String> {
+    if name == polls::NAME {
+        return Ok(Checkable::Polls);
+    }
+    model(name).map(Checkable::World).map_err(|names| format!("{names}, {}", polls::NAME))
+}
+
 fn model(name: &str) -> Result<Scenario, String> {
     let names = || catalog::all().map(|it| it.name).collect::<Vec<_>>().join(", ");
     catalog::named(name).ok_or_else(|| format!("the models are {}", names()))
 }
 
-fn check_all(models: &[Scenario], json: bool) -> bool {
+fn check_all(models: &[Checkable], json: bool) -> bool {
     let (mut rows, mut passed) = (Vec::new(), true);
-    for scenario in models {
-        let (name, began) = (scenario.name, Instant::now());
-        let report = check(*scenario);
+    for model in models {
+        let began = Instant::now();
+        let (name, bounds, report) = match *model {
+            Checkable::World(scenario) => (scenario.name, scenario.to_string(), check(scenario)),
+            Checkable::Polls => (polls::NAME, polls::BOUNDS.into(), polls::check()),
+        };
         let (states, exhausted, violations) = (report.states, report.exhausted, report.violations);
         passed &= violations.is_empty();
         if !json {
             let verdict = if violations.is_empty() { "ok" } else { "FAILED" };
             let extent = if exhausted { "exhausted" } else { "not exhausted" };
             let seconds = began.elapsed().as_secs_f64();
-            println!(
-                "{name}: {verdict}, {states} states, {extent}, {seconds:.1} s\n    {scenario}"
-            );
+            println!("{name}: {verdict}, {states} states, {extent}, {seconds:.1} s\n    {bounds}");
         }
         for violation in &violations {
             eprintln!("{name} fails `{}`:\n{}", violation.name, violation.evidence);
@@ -81,7 +95,7 @@ fn check_all(models: &[Scenario], json: bool) -> bool {
         let failed: Vec<_> = violations.iter().map(|violation| violation.name).collect();
         rows.push(json!({
             "name": name,
-            "bounds": scenario.to_string(),
+            "bounds": bounds,
             "states": states,
             "exhausted": exhausted,
             "violations": failed.len(),
@@ -103,13 +117,10 @@ fn check_seeded(diagrams: bool) -> Result<bool, Box<dyn Error>> {
     let mut caught = 0;
     for Seeded { name, model, breaks, .. } in seeded::FAULTS {
         let (failed, evidence) = checker.check(model, Some(name))?;
-        let found = failed == [breaks.name()];
+        let found = failed == [*breaks];
         caught += usize::from(found);
         let verdict = if found { "caught" } else { "MISSED" };
-        println!(
-            "{name}: {verdict}; `{model}` must fail `{}`, and fails {failed:?}",
-            breaks.name()
-        );
+        println!("{name}: {verdict}; `{model}` must fail `{breaks}`, and fails {failed:?}");
         if diagrams || !found {
             println!("{evidence}");
         }
@@ -122,8 +133,10 @@ fn run(command: Command) -> Result<bool, Box<dyn Error>> {
     Ok(match command {
         Command::Check { mut models, deep, json } => {
             if models.is_empty() {
-                models = [catalog::SMALL, catalog::LARGE, if deep { catalog::DEEP } else { &[] }]
-                    .concat();
+                let worlds =
+                    [catalog::SMALL, catalog::LARGE, if deep { catalog::DEEP } else { &[] }];
+                models.push(Checkable::Polls);
+                models.extend(worlds.concat().into_iter().map(Checkable::World));
             }
             check_all(&models, json)
         }

@@ -15,7 +15,7 @@ macro_rules! properties {
             pub const ALL: &[Self] = &[$(Self::$variant),*];
 
             /// Its name in reports and in PROTOCOL.md.
-            pub fn name(self) -> &'static str {
+            pub const fn name(self) -> &'static str {
                 match self {
                     $(Self::$variant => $name,)*
                 }

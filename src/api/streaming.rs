@@ -26,8 +26,7 @@ pub struct Streaming {
 }
 
 pub(super) fn check_aux(aux: Option<&Aux>) -> Result<()> {
-    let bytes =
-        aux.map_or(0, |it| 4 * (it.first_tokens.len() + it.draft_tokens.len()) + it.opaque.len());
+    let bytes = aux.map_or(0, Aux::bytes);
     ensure!(
         bytes <= MAX_AUX_BYTES,
         InvalidInput,

@@ -28,6 +28,7 @@ impl<R> Unquiet<R> {
         }
     }
 
+    /// The only way out for the lease (R17).
     pub fn into_quiet(self) -> Result<R, Self> {
         if self.flows.iter().all(Ops::quiet) { Ok(self.lease) } else { Err(self) }
     }
@@ -86,7 +87,7 @@ impl<R> Draining<R> {
         }
     }
 
-    /// Lets the request end without its lease, which goes to quarantine.
+    /// Lets the request end without its lease, which goes to quarantine (R18).
     pub fn give_up(self) -> (Voting<R>, Unquiet<R>) {
         (Voting::failed(None, self.error), self.held)
     }

@@ -91,7 +91,7 @@ pub enum Input {
     Expired(Timer),
     /// One all-gather's result: each rank's [`Core::ballot`](super::Core::ballot), in rank order.
     Tally(Vec<Ballot>),
-    /// Shutdown, or the loss of a rank. Every request fails without a vote, and none is admitted.
+    /// Shutdown, or the loss of a rank. All requests fail without a vote; none is admitted (R24).
     Stop(Error),
 }
 
@@ -148,9 +148,9 @@ pub struct Finished<R> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Effect {
     Applied,
-    /// It came too late, and changed nothing.
+    /// It came too late, and changed nothing (R20).
     Stale,
-    /// No correct peer sends it. The only output is [`Output::Sever`].
+    /// No correct peer sends it. The only output is [`Output::Sever`] (R3).
     Violation,
 }
 

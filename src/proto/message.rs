@@ -81,6 +81,12 @@ pub struct Aux {
     pub opaque: Vec<u8>,
 }
 
+impl Aux {
+    pub(crate) fn bytes(&self) -> usize {
+        4 * (self.first_tokens.len() + self.draft_tokens.len()) + self.opaque.len()
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Ask {
     pub id: RequestId,

@@ -3,6 +3,8 @@
 //! It has no I/O, clock, lock, `unsafe` or `Drop`. The driver and the models both call
 //! [`Core::submit`] and [`Core::step`] and carry out the [`Output`]s in order. The core is generic
 //! over the lease `R` that it holds and puts no bound on it, so it cannot copy one.
+//!
+//! In comments, R and a number cite a rule of PROTOCOL.md.
 #![forbid(unsafe_code)]
 
 mod closing;
@@ -33,6 +35,9 @@ pub use vote::{Ballot, Call, Patience, Stance, Vote};
 
 /// Most parts that one send may be marked ready in.
 pub const MAX_PARTS: u32 = 1 << 16;
+
+/// Most bytes of a request's aux data.
+pub const MAX_AUX_BYTES: usize = 1 << 20;
 
 /// Most ranks in a team.
 pub const MAX_TEAM: u32 = 1024;

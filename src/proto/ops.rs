@@ -63,7 +63,7 @@ impl Ops {
         out.push(Output::Halt(self.flow));
     }
 
-    /// Whether this rank and its peer have each moved all of the flow, and seen the same bytes.
+    /// Whether this rank and its peer have each moved all of the flow, and seen the same bytes (R15).
     pub fn agrees_with(&self, theirs: Option<u64>) -> Result<bool, Error> {
         match (self.finished(), theirs) {
             (Some(ours), Some(theirs)) if ours != theirs => {

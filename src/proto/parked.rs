@@ -79,7 +79,7 @@ impl Parked {
         self.asks.get(&(id, link)).map(|ask| ask.attempt)
     }
 
-    /// Keeps an ask, which overrides its link's earlier decline. False if the link's quota is full.
+    /// Keeps an ask in place of its link's earlier decline. False if the link's quota is full (R7).
     pub fn park<R>(&mut self, link: Link, ask: Ask, out: &mut Outputs<R>) -> bool {
         let load = self.load.get(&link).unwrap_or(&0) + weight(&ask);
         if load > self.limit {

@@ -7,8 +7,8 @@ use super::io::{Outputs, violation};
 use super::ops::Ops;
 use super::session::{Phase, Step};
 use super::{
-    Ask, Attempt, Aux, Decline, Effect, Flow, Job, Link, MAX_PARTS, Offer, Output, Part, RequestId,
-    Seat, Tables, Ticket, ToCtx, ToGen, Want,
+    Ask, Attempt, Aux, Decline, Effect, Flow, Job, Link, MAX_AUX_BYTES, MAX_PARTS, Offer, Output,
+    Part, RequestId, Seat, Tables, Ticket, ToCtx, ToGen, Want,
 };
 use crate::{Cause, Error, Origin};
 
@@ -53,6 +53,7 @@ impl<R> Gated<R> {
         &self.lease
     }
 
+    /// Nothing can land before this, since ctx has not been asked (R9).
     pub fn writable(self, out: &mut Outputs<R>) -> Locating<R> {
         let Self { lease, order } = self;
         out.push(Output::Locate { attempt: order.attempt, address: order.ticket.address.clone() });
@@ -121,6 +122,9 @@ impl Source {
         }
         if offer.aux.is_some() && offer.part != Part::ALL {
             return Err("aux data before the last offer");
+        }
+        if offer.aux.as_ref().is_some_and(|aux| aux.bytes() > MAX_AUX_BYTES) {
+            return Err("aux data over the limit");
         }
         self.aux = offer.aux;
         self.ops.start(offer.part, offer.tables, out);
@@ -204,6 +208,7 @@ impl<R> Pulling<R> {
         if let Err(error) = result {
             return (self.fail(error, out), Effect::Applied);
         }
+        // The whole flow has landed (R11).
         if let Some(digest) = whole {
             let read = ToCtx::Read { id: self.id, attempt: self.attempt, digest };
             out.push(Output::ToCtx(flow.link, read));
@@ -211,6 +216,7 @@ impl<R> Pulling<R> {
         (self.advance(out), Effect::Applied)
     }
 
+    /// Done takes every byte and every seal (R13).
     fn advance(self, out: &mut Outputs<R>) -> Phase<R> {
         let mut checks = self.sources.iter().map(|source| source.ops.agrees_with(source.seal));
         match checks.try_fold(true, |all, check| check.map(|agrees| all && agrees)) {

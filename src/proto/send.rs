@@ -35,6 +35,7 @@ impl Asker {
         self.ops.agrees_with(self.read) == Ok(true)
     }
 
+    /// Offers a part that is ready (R10).
     fn offer<R>(&mut self, part: &Part, stock: &Stock, out: &mut Outputs<R>) {
         let link = self.ops.link();
         let tables = (self.ops.started() == 0 && !link.streamed).then(|| stock.tables.clone());
@@ -44,7 +45,7 @@ impl Asker {
         self.ops.start(part.clone(), None, out);
     }
 
-    /// Seals once the blocks have been read for the last time: by our own push, or by gen.
+    /// Seals once the blocks have been read for the last time: by our own push, or by gen (R12).
     fn seal_if_due<R>(&mut self, out: &mut Outputs<R>) {
         let link = self.ops.link();
         if let Some(digest) = self.ops.finished()
@@ -127,6 +128,7 @@ impl<R> Offering<R> {
         (Phase::Offering(self), Effect::Applied)
     }
 
+    /// The first team to ask claims the send (R8).
     pub fn ask(mut self, link: Link, ask: Ask, out: &mut Outputs<R>) -> Step<R> {
         let Ask { attempt, seat, want, .. } = ask;
         if self.askers.iter().any(|asker| asker.is(link, attempt)) {
@@ -217,6 +219,7 @@ impl<R> Offering<R> {
         }
     }
 
+    /// Done takes a read from every rank of gen's team (R14).
     fn advance(mut self, out: &mut Outputs<R>) -> Phase<R> {
         for asker in &mut self.askers {
             asker.seal_if_due(out);
@@ -230,6 +233,7 @@ impl<R> Offering<R> {
         }
     }
 
+    /// Tells each asker that waits for a seal (R16).
     pub fn fail(self, error: Error, out: &mut Outputs<R>) -> Phase<R> {
         for asker in self.askers.iter().filter(|asker| !asker.sealed) {
             out.push(revoke(asker.ops.link(), asker.attempt, error.clone()));

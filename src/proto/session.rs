@@ -108,7 +108,10 @@ pub struct Progress<'a, R> {
     pub side: Side,
     pub id: RequestId,
     pub stage: Stage,
-    #[cfg_attr(not(feature = "internals"), expect(dead_code, reason = "the models count blocks"))]
+    #[cfg_attr(
+        not(any(test, feature = "internals")),
+        expect(dead_code, reason = "the models count blocks")
+    )]
     pub lease: Option<&'a R>,
     /// A send whose producer has not finished.
     pub producing: bool,

@@ -61,6 +61,7 @@ pub(super) fn count(ballots: &[Ballot]) -> Vec<(Side, RequestId, Ruling)> {
     rulings.filter_map(|((side, id), ruling)| Some((side, id, ruling?))).collect()
 }
 
+/// Sees one round and nothing else (R22). A spent vote does not wait for an absent rank (R23).
 fn rule(votes: &BTreeMap<u32, &Vote>, size: u32) -> Option<Ruling> {
     let failures = votes.iter().filter_map(|(&rank, vote)| match &vote.stance {
         Stance::Done => None,
@@ -98,7 +99,7 @@ pub enum Call {
 
 impl Call {
     /// Whether a poll of `side` returns after a round that ended `ruled` of that side's requests.
-    /// Every rank gets the same answer, so all of them leave the poll together.
+    /// Every rank gets the same answer, so all of them leave the poll together (R25).
     pub fn poll_is_over(calls: &[Self], side: Side, ruled: u64) -> bool {
         let verdicts: Option<Vec<bool>> = calls
             .iter()

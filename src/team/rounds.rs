@@ -304,3 +304,27 @@ fn in_step(entries: Vec<Entry>) -> Result<Vec<Entry>> {
     }
     Ok(entries)
 }
+
+#[test]
+fn entries_have_the_bytes_of_their_examples() {
+    use crate::proto::{Patience, Stance, Vote};
+    let no = || error!(Cancelled, "no");
+    let vote = |side, id, stance, echo, patience| Vote { side, id, stance, echo, patience };
+    let polling = Entry {
+        purpose: Purpose::Call(Call::Poll { side: Side::Gen, short: 2, expired: false }),
+        eager: true,
+        ballot: vec![
+            vote(Side::Gen, 7, Stance::Done, false, Patience::Waiting),
+            vote(Side::Ctx, 8, Stance::Draining(no()), true, Patience::Spent),
+        ],
+    };
+    let interest = vec![(7, Interest::Asked), (8, Interest::Withdrawn)];
+    let preparing = Entry {
+        purpose: Purpose::Prepare { interest, expired: true },
+        eager: false,
+        ballot: vec![vote(Side::Gen, 7, Stance::Failed(no()), false, Patience::Overdue)],
+    };
+    for (name, entry) in [("Entry, polling", polling), ("Entry, preparing", preparing)] {
+        assert_eq!(crate::wire::encode(&entry), Ok(crate::golden::example(name)), "{name}");
+    }
+}

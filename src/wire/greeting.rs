@@ -84,7 +84,7 @@ impl Greeting {
         matches!(self.awaited, Awaited::Nothing)
     }
 
-    /// Takes the other end's frame, and returns the reply if there is one.
+    /// Takes the other end's frame, and returns the reply if there is one (R2).
     pub fn hear(&mut self, frame: Frame) -> Result<Option<Frame>> {
         let (awaited, reply) = match (self.awaited, &frame) {
             (Awaited::Hello, &Frame::Hello { magic: MAGIC, oldest, newest, purpose, .. }) => {

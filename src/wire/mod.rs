@@ -38,7 +38,7 @@ pub fn append_frame(frame: &Frame, stream: &mut Vec<u8>) -> Result<()> {
     Ok(())
 }
 
-/// The length that a frame announces, checked before any of it is stored.
+/// The length that a frame announces, checked before any of it is stored (R1).
 pub fn frame_length(prefix: [u8; LENGTH_BYTES], limit: usize) -> Result<usize> {
     let length = u32::from_le_bytes(prefix) as usize;
     ensure!(length <= limit, Protocol, "a frame of {length} bytes is over the limit of {limit}");

@@ -6,7 +6,7 @@ use kvferry::internals::proto::{
 use kvferry::{Cause, Error, Side};
 
 use super::events::aux;
-use super::{Block, Cells, Engine, Frame, Lease, Open, Outcome, Rank, Values};
+use super::{Cells, Engine, Frame, Lease, Open, Outcome, Rank, Values};
 use crate::{Call, Property, Request, Scenario};
 
 /// What a rank puts on a link.
@@ -193,7 +193,7 @@ impl Turn<'_> {
 
     /// The caller scribbles on a block the moment that it has it back.
     fn release(&mut self, block: Lease) {
-        let was = std::mem::replace(&mut self.rank.blocks[usize::from(block)], Block::default());
+        let was = std::mem::take(&mut self.rank.blocks[usize::from(block)]);
         self.require(was.holder.is_some(), Property::OnePlace);
         self.require(!self.rank.is_touched(block), Property::QuietBlocks);
     }

@@ -211,7 +211,8 @@ impl Turn<'_> {
             let source = usize::from(self.scenario.ends(link)[0]);
             block.cells[source][parts.clone()].copy_from_slice(&cells[parts.clone()]);
         }
-        if side == Side::Ctx && flow.link.streamed && ending == Ending::Done {
+        // A push that is cut short may still arrive, as junk.
+        if side == Side::Ctx && flow.link.streamed {
             self.emitted.push(Emitted::Chunk { link, label: engine.label, cells });
         }
         let digest = cells[parts].iter().flatten().map(|&send| u64::from(send) + 1).sum();

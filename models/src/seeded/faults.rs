@@ -3,13 +3,14 @@
 
 use super::Seeded;
 use crate::Property::*;
+use crate::polls;
 
 /// Every seeded fault.
 pub const FAULTS: &[Seeded] = &[
     Seeded {
         name: "gen-needs-no-seal",
         model: "mapped",
-        breaks: RightBytes,
+        breaks: RightBytes.name(),
         edits: &[[
             "receive.rs",
             "agrees_with(source.seal)",
@@ -19,7 +20,7 @@ pub const FAULTS: &[Seeded] = &[
     Seeded {
         name: "seal-before-the-read",
         model: "mapped",
-        breaks: RightBytes,
+        breaks: RightBytes.name(),
         edits: &[
             ["send.rs", "link.streamed || self.read.is_some()", "$on || $old"],
             ["receive.rs", "let due = if ", "$old $on || "],
@@ -28,19 +29,19 @@ pub const FAULTS: &[Seeded] = &[
     Seeded {
         name: "no-incarnation-check",
         model: "reuse",
-        breaks: RightBytes,
+        breaks: RightBytes.name(),
         edits: &[["table/ctx.rs", "issue.instance != self.setup.seat.instance", "!$on && $old"]],
     },
     Seeded {
         name: "old-ticket-fetches-a-reused-id",
         model: "reuse",
-        breaks: RightBytes,
+        breaks: RightBytes.name(),
         edits: &[["send.rs", "issue.stamp >= self.born", "$on || $old"]],
     },
     Seeded {
         name: "forgotten-sends-look-unsent",
         model: "short-history",
-        breaks: RightBytes,
+        breaks: RightBytes.name(),
         edits: &[[
             "history.rs",
             "unwrap_or(self.floor())",
@@ -50,19 +51,19 @@ pub const FAULTS: &[Seeded] = &[
     Seeded {
         name: "checksum-ignored",
         model: "checksums",
-        breaks: RightBytes,
+        breaks: RightBytes.name(),
         edits: &[["ops.rs", "ours != theirs", "!$on && $old"]],
     },
     Seeded {
         name: "release-before-the-drain",
         model: "mapped",
-        breaks: QuietBlocks,
+        breaks: QuietBlocks.name(),
         edits: &[["closing.rs", "flows.retain(|ops| !ops.quiet());", "$old if $on { flows.clear() }"]],
     },
     Seeded {
         name: "drain-timer-frees-the-blocks",
         model: "streamed",
-        breaks: QuietBlocks,
+        breaks: QuietBlocks.name(),
         edits: &[
             ["closing.rs", "    lease: R,\n    flows", "pub $old"],
             [
@@ -75,13 +76,13 @@ pub const FAULTS: &[Seeded] = &[
     Seeded {
         name: "offer-before-ready",
         model: "mapped",
-        breaks: QuietBlocks,
+        breaks: QuietBlocks.name(),
         edits: &[["send.rs", "ready: Vec::new()", "ready: Vec::from_iter($on.then_some(Part::ALL))"]],
     },
     Seeded {
         name: "ask-before-writable",
         model: "mapped",
-        breaks: QuietBlocks,
+        breaks: QuietBlocks.name(),
         edits: &[[
             "table/mod.rs",
             "Phase::Gated(Gated::new(lease, order))",
@@ -91,13 +92,13 @@ pub const FAULTS: &[Seeded] = &[
     Seeded {
         name: "quarantine-drops-the-lease",
         model: "mapped",
-        breaks: OnePlace,
+        breaks: OnePlace.name(),
         edits: &[["table/mod.rs", "unquiet = Some((attempt, held))", "$old.filter(|_| !$on)"]],
     },
     Seeded {
         name: "cancel-reports-at-once",
         model: "mapped",
-        breaks: OneFinalState,
+        breaks: OneFinalState.name(),
         edits: &[[
             "table/mod.rs",
             "self.closing.insert(attempt);",
@@ -110,13 +111,13 @@ pub const FAULTS: &[Seeded] = &[
     Seeded {
         name: "duplicate-completion-counts",
         model: "streamed",
-        breaks: StaleIsInert,
+        breaks: StaleIsInert.name(),
         edits: &[["ops.rs", "index == self.ended", "($old || $on && index < self.ended)"]],
     },
     Seeded {
         name: "failure-skips-the-clean-up",
         model: "mapped",
-        breaks: NoLeak,
+        breaks: NoLeak.name(),
         edits: &[[
             "table/rulings.rs",
             "self.by_id.remove(&(side, id));",
@@ -126,61 +127,61 @@ pub const FAULTS: &[Seeded] = &[
     Seeded {
         name: "asks-outlive-their-link",
         model: "mapped",
-        breaks: NoLeak,
+        breaks: NoLeak.name(),
         edits: &[["table/mod.rs", "self.parked.link_down(link)", "!$on && $old"]],
     },
     Seeded {
         name: "seal-sent-twice",
         model: "vote",
-        breaks: Orderly,
+        breaks: Orderly.name(),
         edits: &[["send.rs", "&& !self.sealed", "&& ($on || !self.sealed)"]],
     },
     Seeded {
         name: "ranks-do-not-vote",
         model: "vote",
-        breaks: Agreement,
+        breaks: Agreement.name(),
         edits: &[["table/mod.rs", "self.setup.seat.size == 1", "$on || $old"]],
     },
     Seeded {
         name: "cancel-overrules-the-vote",
         model: "vote",
-        breaks: Agreement,
+        breaks: Agreement.name(),
         edits: &[["table/rulings.rs", "done.ok_or(own)", "done.filter(|_| !$on).ok_or(own)"]],
     },
     Seeded {
         name: "send-ends-with-its-first-reader",
         model: "square-announced",
-        breaks: Completes,
+        breaks: Completes.name(),
         edits: &[["send.rs", "let all_in = ", "$old $on || "]],
     },
     Seeded {
         name: "ctx-fails-in-silence",
         model: "announced",
-        breaks: Prompt,
+        breaks: Prompt.name(),
         edits: &[["send.rs", "|asker| !asker.sealed", "$old && !$on"]],
     },
     Seeded {
         name: "gen-fails-in-silence",
         model: "announced",
-        breaks: Prompt,
+        breaks: Prompt.name(),
         edits: &[["receive.rs", "filter(|source| !source.settled()", "$old && !$on"]],
     },
     Seeded {
         name: "no-deadline",
         model: "mapped",
-        breaks: Settles,
+        breaks: Settles.name(),
         edits: &[["table/mod.rs", "out.push(Output::Arm(Timer::Deadline(attempt)));", "if !$on { $old }"]],
     },
     Seeded {
         name: "late-rank-awaited-for-ever",
         model: "vote",
-        breaks: Settles,
+        breaks: Settles.name(),
         edits: &[["table/rulings.rs", "vote.patience == Patience::Overdue", "!$on && $old"]],
     },
     Seeded {
         name: "drain-retried-for-ever",
         model: "mapped",
-        breaks: NoCycle,
+        breaks: NoCycle.name(),
         edits: &[[
             "table/mod.rs",
             "let mut unquiet = None;",
@@ -189,5 +190,23 @@ pub const FAULTS: &[Seeded] = &[
                 return Effect::Applied;
             } $old",
         ]],
+    },
+    Seeded {
+        name: "poll-ends-without-a-waiting-rank",
+        model: polls::NAME,
+        breaks: polls::TOGETHER,
+        edits: &[["vote.rs", "Self::Wait => None", "Self::Wait => $on.then_some(false)"]],
+    },
+    Seeded {
+        name: "poll-ignores-its-bound",
+        model: polls::NAME,
+        breaks: polls::ON_TIME,
+        edits: &[["vote.rs", "expired || short", "!$on && $old"]],
+    },
+    Seeded {
+        name: "poll-counts-unended-requests",
+        model: polls::NAME,
+        breaks: polls::ON_TIME,
+        edits: &[["vote.rs", "!matches!(ruling, Ruling::Doomed(_))", "$on || $old"]],
     },
 ];

@@ -14,8 +14,6 @@ use std::process::Command;
 
 pub use faults::FAULTS;
 
-use crate::Property;
-
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 /// A bug that the models must find.
@@ -26,7 +24,7 @@ pub struct Seeded {
     /// A model that finds it.
     pub model: &'static str,
     /// The property that fails.
-    pub breaks: Property,
+    pub breaks: &'static str,
     edits: &'static [[&'static str; 3]],
 }
 

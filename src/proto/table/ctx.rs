@@ -46,6 +46,7 @@ impl<R> Core<R> {
         }
     }
 
+    /// A ticket never names a send of another instance (R5), or a later one of its id (R6).
     fn named(&self, id: RequestId, issued: Option<Issue>) -> Named {
         let stale = |detail| Named::Gone(Error::new(Cause::StaleTicket, detail));
         let ended = || stale("the ticket's send has ended");

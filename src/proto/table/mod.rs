@@ -258,6 +258,7 @@ impl<R> Core<R> {
         })
     }
 
+    /// Fails only the requests that still need the link (R4).
     fn link_down(&mut self, link: Link, error: &Error, out: &mut Outputs<R>) -> Effect {
         let had_asks = self.parked.link_down(link);
         let dependants = self.sessions.iter().filter(|(_, session)| session.phase.depends_on(link));
@@ -290,7 +291,7 @@ impl<R> Core<R> {
     fn deadline(&mut self, attempt: Attempt, out: &mut Outputs<R>) -> Effect {
         let Some(session) = self.sessions.get_mut(&attempt) else { return Effect::Stale };
         session.patience = session.patience.max(Patience::Overdue);
-        // Having finished in time is no failure, however late the next poll is.
+        // Having finished in time is no failure, however late the next poll is (R19).
         if session.phase.stage() != Stage::Voting {
             let awaited = session.progress(attempt).describe();
             self.fail(attempt, error!(TimedOut, "the deadline passed, waiting for {awaited}"), out);

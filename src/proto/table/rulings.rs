@@ -54,7 +54,7 @@ impl<R> Core<R> {
         Effect::Applied
     }
 
-    /// Gives a session that has left the table its final state.
+    /// Gives a session that has left the table its final state (R21).
     pub(super) fn retire(
         &mut self,
         attempt: Attempt,

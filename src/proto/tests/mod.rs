@@ -3,6 +3,7 @@
 mod parking;
 mod receive;
 mod send;
+mod tables;
 mod tickets;
 mod votes;
 

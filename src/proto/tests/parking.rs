@@ -24,6 +24,7 @@ fn an_early_withdrawal_fails_the_send_at_once() {
     let mut ctx = Rank::alone().after([ask(MAPPED, asking(0, 1))]);
     ctx.expect(withdraw(MAPPED, PEER), "+forget1");
     assert_eq!((ctx.core.interest(ID), ctx.core.parked()), (Interest::Withdrawn, 1));
+    assert_eq!(ctx.core.rows(), 1);
     assert_eq!(ctx.send(ID), "+deadline -forget1 -deadline =cancelled+lease");
     assert_eq!(ctx.core.rows(), 0);
 }
@@ -42,6 +43,17 @@ fn a_decline_counts_only_for_the_team_that_is_asking() {
     let asked = || Rank::alone().after([ask(MAPPED, asking(0, 2))]);
     let interest = |team| asked().after([decline(STREAM, team, None)]).core.interest(ID);
     assert_eq!([THEIRS, 0xC].map(interest), [Interest::Withdrawn, Interest::Pending]);
+}
+
+#[test]
+fn a_team_is_asked_when_all_ranks_are_and_withdrawn_when_any_is() {
+    use Interest::{Asked, Withdrawn};
+    let ranks = [
+        vec![(1, Asked), (2, Asked), (3, Asked), (4, Withdrawn), (5, Withdrawn)],
+        vec![(1, Asked), (3, Withdrawn), (5, Withdrawn)],
+    ];
+    let agreed = [(1, Asked), (3, Withdrawn), (4, Withdrawn), (5, Withdrawn)];
+    assert_eq!(Interest::agreed(&ranks), agreed);
 }
 
 #[test]

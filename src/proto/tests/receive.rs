@@ -79,6 +79,16 @@ fn a_misbehaving_ctx_is_severed() {
 }
 
 #[test]
+fn aux_data_is_limited() {
+    let with = |opaque| {
+        let (first_tokens, draft_tokens) = (vec![0; 2], vec![0; 3]);
+        let aux = Aux { first_tokens, draft_tokens, opaque: vec![0; opaque] };
+        Rank::alone().pulling(&[STREAM]).step(offer(STREAM, Part::ALL, false, Some(aux.into())))
+    };
+    assert_eq!([with(1_048_556), with(1_048_557)], ["start2", "sever2"]);
+}
+
+#[test]
 fn offers_are_limited() {
     let mut rank = Rank::alone().pulling(&[STREAM]);
     for _ in 0..MAX_PARTS {

@@ -41,7 +41,7 @@ fn a_ticket_older_than_the_history_is_stale() {
     let stamped = |stamp| Some(Issue { instance: OURS, stamp });
     let stale_below = |ids: &[RequestId]| {
         let ctx = Rank::alone().after(ids.iter().map(|&id| Input::Reject(id)));
-        (0..).find(|&stamp| answer(&ctx, stamped(stamp)) != STALE).unwrap()
+        (0..9).find(|&stamp| answer(&ctx, stamped(stamp)) != STALE).unwrap()
     };
     assert_eq!(stale_below(&[1, 2]), 0);
     assert_eq!(stale_below(&[1, 2, 3]), 1);

@@ -1,0 +1,165 @@
+//! Pins the wire format to PROTOCOL.md. Changing an example there needs a new wire version.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use hmac::{Hmac, Mac};
+use serde::de::DeserializeOwned;
+use sha2::Sha256;
+
+use crate::backend::host;
+use crate::layout::{End, Leg, Pairing, Plan, route};
+use crate::proto::{Ask, Attempt, Decline, Issue, Offer, Part, Seat, ToCtx, ToGen, Want};
+use crate::wire::*;
+use crate::{
+    Aux, Buffer, Cause, Element, Error, Geometry, Group, Layout, Lifetime, Paging, Role, Shard,
+};
+
+const SPECIFICATION: &str = include_str!("../PROTOCOL.md");
+
+/// The bytes of the example with this name.
+pub(crate) fn example(name: &str) -> Vec<u8> {
+    let mut rows =
+        SPECIFICATION.lines().filter_map(|line| line.strip_prefix(&format!("| {name} | `")));
+    let hex = rows.next().unwrap_or_else(|| panic!("no example of {name}"));
+    let bytes = |word: &str| {
+        let (byte, count) = word.split_once('*').unwrap_or((word, "1"));
+        vec![u8::from_str_radix(byte, 16).unwrap(); count.parse().unwrap()]
+    };
+    hex.trim_end_matches("` |").split(' ').flat_map(bytes).collect()
+}
+
+fn frames() -> Vec<(&'static str, Frame)> {
+    let (id, attempt, no) = (7, Attempt(300), || Error::new(Cause::Cancelled, "no"));
+    let seat = Seat { instance: 171, rank: 1, size: 2 };
+    let group = Group::new(8, 4).with_lifetime(Lifetime::Window { tokens: 6, sinks: 1 });
+    let buffer = Buffer::new(2, Role::Value, Element::F16, 3).with_heads(4..6, 8);
+    let layout = Arc::new(Layout::new(vec![group], vec![buffer.with_strides(48, 24, 6)]).unwrap());
+    let members = Arc::new(vec![Member { address: "h:9".into(), layout: layout.clone() }]);
+    let (preferred_chunk, largest_chunk) = (1 << 18, 1 << 20);
+    let terms = Terms { card: vec![0xEE], checksums: true, preferred_chunk, largest_chunk };
+    let want = Arc::new(Want { tokens: 10, ranges: vec![vec![0..1, 5..10]] });
+    let ask = Ask { id, attempt, issued: Some(Issue { instance: 205, stamp: 9 }), seat, want };
+    let decline = Decline { id, issued: None, instance: 171, reason: no() };
+    let aux = Aux { first_tokens: vec![42], draft_tokens: vec![1, 2], opaque: vec![0xEE] };
+    let tables = Some(Arc::new(vec![vec![None, Some(5)]]));
+    let offer = Offer { attempt, part: Part::ALL, tables, aux: Some(Arc::new(aux)) };
+    let (magic, purpose) = (*b"KVFY", Purpose::Link);
+    vec![
+        ("Hello", Frame::Hello { magic, oldest: 1, newest: 1, purpose, nonce: [0x11; 32] }),
+        ("Bye", Frame::Bye(no())),
+        ("Challenge", Frame::Challenge { version: 1, nonce: [0x22; 32] }),
+        ("Proof", Frame::Proof([0x33; 32])),
+        ("Welcome", Frame::Welcome(seat)),
+        ("Ping", Frame::Ping),
+        ("Pong", Frame::Pong),
+        ("Discover", Frame::Discover),
+        ("Directory", Frame::Directory(members)),
+        ("Bind", Frame::Bind { rank: 1, layout, legs: vec![Leg { src: 3, dst: 0, heads: 4..5 }] }),
+        ("Propose", Frame::Propose { backend: "tcp".into(), terms: terms.clone() }),
+        ("Accept", Frame::Accept(terms)),
+        ("Reject", Frame::Reject(no())),
+        ("Commit", Frame::Commit { why: "no".into() }),
+        ("Ask", Frame::ToCtx(ToCtx::Ask(ask))),
+        ("Read", Frame::ToCtx(ToCtx::Read { id, attempt, digest: 42 })),
+        ("Withdraw", Frame::ToCtx(ToCtx::Withdraw { id, attempt, reason: no() })),
+        ("Decline", Frame::ToCtx(ToCtx::Decline(decline))),
+        ("Offer", Frame::ToGen(ToGen::Offer(offer))),
+        ("Sealed", Frame::ToGen(ToGen::Sealed { attempt, digest: 42 })),
+        ("Revoke", Frame::ToGen(ToGen::Revoke { attempt, reason: no() })),
+        ("Chunk", Frame::Chunk { label: Label { attempt, index: 1 }, bytes: 4096 }),
+        ("Gather", Frame::Gather(vec![vec![0xEE], Vec::new()])),
+    ]
+}
+
+/// Whether a choice has an alternative that begins with these bytes.
+fn begins<T: DeserializeOwned>(bytes: &[u8]) -> bool {
+    let decoded = postcard::from_bytes::<T>(bytes);
+    matches!(decoded, Ok(_) | Err(postcard::Error::DeserializeUnexpectedEnd))
+}
+
+#[test]
+fn every_frame_has_the_bytes_of_its_example() {
+    let mut kinds = BTreeSet::new();
+    for (name, frame) in frames() {
+        let (body, mut stream) = (example(name), Vec::new());
+        append_frame(&frame, &mut stream).unwrap();
+        assert_eq!(stream, [&[body.len() as u8, 0, 0, 0], &body[..]].concat(), "{name}");
+        let nested = matches!(frame, Frame::ToCtx(_) | Frame::ToGen(_));
+        kinds.extend([body[..1].to_vec(), body[..1 + usize::from(nested)].to_vec()]);
+        assert_eq!(split_frame(&stream, 1024), Ok(Some((frame, stream.len()))), "{name}");
+    }
+    for kind in (0..128).flat_map(|number| [vec![number], vec![14, number], vec![15, number]]) {
+        assert_eq!(begins::<Frame>(&kind), kinds.contains(&kind), "an example of frame {kind:?}");
+    }
+}
+
+#[test]
+fn every_code_is_in_the_specification() {
+    let words = SPECIFICATION.replace('\n', " ");
+    let mut codes: Vec<_> = Cause::ALL.iter().map(|&it| (it as u8, it.to_string())).collect();
+    for code in 0..128 {
+        codes.extend(decode::<Element>(&[code]).map(|element| (code, element.to_string())));
+        let role = postcard::from_bytes::<Role>(&[code, 0]);
+        codes.extend(role.map(|role| (code, role.to_string().replace('0', ""))));
+    }
+    assert_eq!(codes.len(), 22 + 22 + 8);
+    for (code, name) in codes {
+        assert!(words.contains(&format!(" {code} `{name}`")), "{code} {name}");
+    }
+    assert_eq!(decode(&[1, 200, 1, b'\n']), Ok(Frame::Bye(Error::new(Cause::Unknown, "?"))));
+}
+
+#[test]
+fn frames_are_bounded_and_exact() {
+    let cause = |stream: &[u8]| split_frame(stream, 1024).map(drop).map_err(|it| it.cause());
+    assert_eq!(split_frame(&[0, 4, 0, 0], 1024), Ok(None));
+    for stream in [&[1, 4, 0, 0][..], &[0; 4], &[2, 0, 0, 0, 5, 0], &[2, 0, 0, 0, 14, 1]] {
+        assert_eq!(cause(stream), Err(Cause::Protocol), "{stream:?}");
+    }
+}
+
+#[test]
+fn the_greeting_follows_the_specification() {
+    let key = [7; 16];
+    let mut listener = Greeting::listen(Purpose::Link, Some(&Secret::new(key).unwrap()));
+    let answer = |listener: &Greeting, frame| listener.clone().hear(frame).map_err(|it| it.cause());
+    let mut future = example("Hello");
+    future[5..7].fill(2);
+    assert_eq!(answer(&listener, decode(&future).unwrap()), Err(Cause::Incompatible));
+    let challenge = listener.hear(decode(&example("Hello")).unwrap()).unwrap().unwrap();
+    assert!(matches!(challenge, Frame::Challenge { version: 1, .. }));
+    let proof = |key: &[u8], role: &str| {
+        let text = [example("Hello"), encode(&challenge).unwrap(), role.into()].concat();
+        let mac = Hmac::<Sha256>::new_from_slice(key).unwrap().chain_update(text);
+        Frame::Proof(mac.finalize().into_bytes().into())
+    };
+    assert_eq!(answer(&listener, Frame::Discover), Err(Cause::Protocol));
+    assert_eq!(answer(&listener, proof(&[], "dialler")), Err(Cause::Unauthenticated));
+    assert_eq!(answer(&listener, proof(&key, "listener")), Err(Cause::Unauthenticated));
+    assert_eq!(answer(&listener, proof(&key, "dialler")), Ok(Some(proof(&key, "listener"))));
+}
+
+#[test]
+fn chunks_and_digests_follow_the_specification() {
+    let paged = |tokens| {
+        let geometry = Geometry::attention(1, 1, 6, Element::Bf16);
+        Arc::new(geometry.layout(Shard::WHOLE, Paging::new(1, tokens)).unwrap())
+    };
+    let (from, to) = (paged(4), paged(3));
+    let pool = vec![1u8; from.region_sizes()[0] as usize];
+    let legs = route(&to, 0, 1, &[&from]).unwrap().remove(0);
+    let pairing = Pairing::new((from, &[pool.as_ptr() as u64]), (to, &[]), &legs).unwrap();
+    let want = Want { tokens: 7, ranges: vec![std::iter::once(0..7).collect()] };
+    let mut plan = Plan::new(pairing.into(), want.into(), None, None).unwrap();
+    let (mut tiles, mut chunks, mut digest) = (plan.advance(&Part::ALL).unwrap(), Vec::new(), 0u64);
+    while let Some(tile) = tiles.cut(60) {
+        let starts: Vec<_> = tile.spans().iter().map(|span| span.position).collect();
+        chunks.push((tile.lanes()[0].number, starts, tile.bytes()));
+        // SAFETY: a plan without tables reads block 0, which the pool has.
+        digest = digest.wrapping_add(unsafe { host::checksum(&tile, End::Src) });
+    }
+    let leg = |leg| [(leg, vec![0, 3], 48), (leg, vec![4, 6], 36)];
+    assert_eq!(chunks, [leg(0), leg(1)].concat());
+    assert!(SPECIFICATION.contains(&format!("the digest is `{digest:#018x}`")), "{digest:#018x}");
+}
