@@ -9,7 +9,7 @@ use kvferry::{
 };
 
 pub const LAYERS: u32 = 4;
-pub const MAX_TOKENS: u32 = 2048;
+pub const MAX_TOKENS: u32 = 1536;
 const HEADS: u32 = 4;
 const HEAD_DIM: u32 = 64;
 

@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 use super::content;
 
 /// The most requests, and tokens, open between one ctx instance and one gen instance.
-pub const PAIR_REQUESTS: usize = 12;
-pub const PAIR_TOKENS: u32 = 2 * content::MAX_TOKENS;
+pub const PAIR_REQUESTS: usize = 10;
+pub const PAIR_TOKENS: u32 = content::MAX_TOKENS + 1024;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct InstanceSpec {
@@ -31,11 +31,11 @@ const fn instance(side: Side, tp: u32, pp: u32, block_tokens: u32) -> InstanceSp
 
 pub const INSTANCES: [InstanceSpec; 6] = [
     InstanceSpec { lasting: true, ..instance(Side::Ctx, 2, 1, 16) },
-    instance(Side::Ctx, 1, 1, 128),
+    instance(Side::Ctx, 1, 1, 64),
     InstanceSpec { token_major: true, ..instance(Side::Ctx, 1, 2, 32) },
     InstanceSpec { lasting: true, token_major: true, ..instance(Side::Gen, 1, 2, 24) },
-    instance(Side::Gen, 1, 1, 128),
-    InstanceSpec { checksums: true, ..instance(Side::Gen, 3, 1, 64) },
+    instance(Side::Gen, 1, 1, 64),
+    InstanceSpec { checksums: true, ..instance(Side::Gen, 3, 1, 48) },
 ];
 
 /// Every ctx instance with every gen instance, by their places in [`INSTANCES`].
@@ -66,11 +66,15 @@ pub struct Timing {
 }
 
 impl Timing {
-    /// On a GPU a process takes a second to start, and waits for its turn at the card.
-    pub fn new(on_device: bool, patience: Duration) -> Self {
-        let [peer_timeout, deadline, fault_interval] =
-            if on_device { [1500, 6000, 1000] } else { [500, 3000, 200] }
-                .map(Duration::from_millis);
+    pub fn new(on_device: bool, backends: &[Backend], patience: Duration) -> Self {
+        let milliseconds = match (on_device, backends.contains(&Backend::Ucx)) {
+            // A process takes a second to start, and waits for its turn at the card.
+            (true, _) => [2000, 6000, 1000],
+            // Making a UCX worker for each new link keeps a rank from its heartbeats.
+            (false, true) => [1000, 3000, 300],
+            (false, false) => [500, 3000, 200],
+        };
+        let [peer_timeout, deadline, fault_interval] = milliseconds.map(Duration::from_millis);
         Self { peer_timeout, deadline, fault_interval, patience }
     }
 }
@@ -130,7 +134,7 @@ impl RankSpec {
         let InstanceSpec { tp, pp, block_tokens, token_major, .. } = self.instance();
         let partners = pairs().filter(|pair| pair.contains(&self.place)).count() as u32;
         let requests = partners * PAIR_REQUESTS as u32;
-        let blocks = partners * PAIR_TOKENS / block_tokens + 2 * requests;
+        let blocks = partners * PAIR_TOKENS / block_tokens + requests + 1;
         let order = if token_major { Order::Nhd } else { Order::Hnd };
         let paging = Paging::new(blocks, block_tokens).with_order(order).with_slots(2 * requests);
         let layout = content::model().layout(Shard::new(tp, pp, self.rank)?, paging)?;
@@ -145,7 +149,8 @@ impl RankSpec {
             backends.iter().map(|name| name.parse()).collect::<Result<Vec<Backend>, _>>()?;
         // Gen takes its first choice, so ranks that differ put every back end to use.
         config.backends.rotate_left((self.place + self.rank as usize) % backends.len());
-        config.kv_transfer_timeout = timing.deadline;
+        // Requests set their own deadlines. This is how long a stray decline holds up an audit.
+        config.kv_transfer_timeout = 2 * timing.peer_timeout;
         config.peer_timeout = timing.peer_timeout;
         config.drain_timeout = timing.deadline;
         config.checksums = self.instance().checksums;

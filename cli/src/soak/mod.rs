@@ -19,9 +19,11 @@ use std::time::Duration;
 
 use anyhow::Result;
 use kvferry::Backend;
+use tempfile::TempDir;
 
 use self::fleet::{Fleet, Plant, Timing};
 use crate::exit::{BadInput, Summary, require};
+use crate::job::MemoryKind;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -35,8 +37,8 @@ pub struct Args {
     #[arg(long, default_value = "auto", value_parser = ["auto", "tcp", "shm", "cuda", "ucx"])]
     backend: String,
     /// Where the pools are [default: cuda for that back end, else host]
-    #[arg(long, value_parser = ["host", "cuda"])]
-    memory: Option<String>,
+    #[arg(long)]
+    memory: Option<MemoryKind>,
     /// Give the soak's own ranks a defect, to show that it is found
     #[arg(long, hide = true)]
     plant: Option<Plant>,
@@ -45,11 +47,27 @@ pub struct Args {
     patience: u32,
 }
 
+/// Keeps killed ranks from making a mess: UCX logs every request that it loses with a peer, and
+/// leaves a file behind if it is killed while it sets up shared memory.
+fn confine_ucx() -> Option<TempDir> {
+    let files = tempfile::Builder::new().prefix("kvferry-soak-").tempdir_in("/dev/shm").ok();
+    let directory = files.as_ref().map(|it| ("UCX_POSIX_DIR", it.path().as_os_str()));
+    for (name, value) in directory.into_iter().chain([("UCX_LOG_LEVEL", "fatal".as_ref())]) {
+        if std::env::var_os(name).is_none() {
+            // SAFETY: no other thread has started.
+            unsafe { std::env::set_var(name, value) };
+        }
+    }
+    files
+}
+
 pub fn run(args: Args) -> Result<Summary> {
+    let _files = ["auto", "ucx"].contains(&args.backend.as_str()).then(confine_ucx);
     let chosen: Option<Backend> = args.backend.parse().ok();
-    let on_device = args.memory.map_or(chosen == Some(Backend::Cuda), |memory| memory == "cuda");
+    let on_device =
+        args.memory.map_or(chosen == Some(Backend::Cuda), |memory| memory == MemoryKind::Cuda);
     let (unfit, memory) = if on_device { (Backend::Shm, "host") } else { (Backend::Cuda, "cuda") };
-    require!(chosen != Some(unfit), "the {unfit} back end needs --memory {memory}");
+    require!(chosen != Some(unfit), "--backend {unfit} needs --memory {memory}");
     for needed in chosen.into_iter().chain(on_device.then_some(Backend::Cuda)) {
         kvferry::probe(needed).map_err(|why| BadInput(format!("{needed}: {}", why.detail())))?;
     }
@@ -57,10 +75,11 @@ pub fn run(args: Args) -> Result<Summary> {
         chosen
             .map_or_else(|| backend != unfit && kvferry::probe(backend).is_ok(), |it| it == backend)
     };
+    let backends: Vec<_> = Backend::ALL.iter().copied().filter(usable).collect();
     let fleet = Fleet {
         on_device,
-        backends: Backend::ALL.iter().copied().filter(usable).map(|it| it.to_string()).collect(),
-        timing: Timing::new(on_device, Duration::from_secs(args.patience.into())),
+        backends: backends.iter().map(Backend::to_string).collect(),
+        timing: Timing::new(on_device, &backends, Duration::from_secs(args.patience.into())),
         plant: args.plant,
         network: [fastrand::u8(1..255), fastrand::u8(..)],
         secret: fastrand::u128(..).to_le_bytes(),

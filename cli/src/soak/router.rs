@@ -22,6 +22,9 @@ const LONGEST_TURN: Duration = Duration::from_millis(100);
 /// A pair's first requests after a storm may still meet a link that is on its way down.
 const FRESH_TRIES: u32 = 5;
 
+/// A fault waits a while for this many, or a slow machine would do nothing but start processes.
+const COMPLETIONS_PER_FAULT: u64 = 60;
+
 struct Router {
     world: World,
     instances: Vec<Instance>,
@@ -44,9 +47,9 @@ pub fn run(fleet: Fleet, seed: u64, length: Duration) -> Result<Tally> {
 }
 
 impl Router {
-    /// Turns until `done` holds. After a hang it does nothing, and returns false.
+    /// Turns until `done` holds. After a finding it does nothing, and returns false.
     fn until(&mut self, mut done: impl FnMut(&mut Self) -> Result<bool>) -> Result<bool> {
-        while self.world.tally.hung == 0 {
+        while self.world.tally.is_clean() {
             if done(self)? {
                 return Ok(true);
             }
@@ -78,6 +81,7 @@ impl Router {
 
     fn storm(&mut self, length: Duration) -> Result<()> {
         let (started, mut next_fault) = (Instant::now(), self.world.now);
+        let mut served = self.world.tally.completed + COMPLETIONS_PER_FAULT;
         self.until(|Self { world, instances, traffic, .. }| {
             for pair in pairs() {
                 while pair.iter().all(|&at| instances[at].is_serving()) && traffic.has_room(pair) {
@@ -86,8 +90,10 @@ impl Router {
                     traffic.start(script, pair, instances, world);
                 }
             }
-            if next_fault <= world.now {
-                let interval = world.fleet.timing.fault_interval;
+            let interval = world.fleet.timing.fault_interval;
+            let grace = if world.tally.completed < served { 4 * interval } else { Duration::ZERO };
+            if next_fault + grace <= world.now {
+                served = world.tally.completed + COMPLETIONS_PER_FAULT;
                 next_fault = world.now + interval.mul_f32(2.0 * world.rng.f32());
                 let faults = [
                     (5, Fault::Kill),
@@ -114,13 +120,13 @@ impl Router {
     }
 
     /// Has every pair complete a fresh request, then checks the pools. Returns what the lasting
-    /// ranks hold, unless something hung.
+    /// ranks hold, unless something was found before.
     fn audit(&mut self) -> Result<Option<Footprint>> {
         self.heal()?;
         self.traffic.proven.clear();
         for tries in 0.. {
             let unproven: Vec<_> = pairs().filter(|it| !self.traffic.proven.contains(it)).collect();
-            if unproven.is_empty() || self.world.tally.hung > 0 {
+            if unproven.is_empty() || !self.world.tally.is_clean() {
                 break;
             }
             let Self { world, instances, traffic, .. } = self;

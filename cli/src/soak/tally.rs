@@ -10,7 +10,7 @@ use super::talk::Fault;
 use crate::exit::Summary;
 
 /// How many findings are kept in words.
-const MAX_FINDINGS: usize = 20;
+const MAX_FINDINGS: usize = 5;
 
 /// What some processes hold, together.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
@@ -91,6 +91,10 @@ impl Tally {
         self.find(finding);
     }
 
+    pub fn is_clean(&self) -> bool {
+        self.wrong_bytes + self.leaked_blocks + self.hung + self.violations == 0
+    }
+
     pub fn summary(&self) -> Result<Summary> {
         let Self { requests, completed, faults, seconds, .. } = self;
         let Self { wrong_bytes, leaked_blocks, hung, violations, .. } = self;
@@ -111,10 +115,10 @@ impl Tally {
         ] {
             writeln!(text, "{label:9}{}", listed(&json[field]))?;
         }
-        let failure = if wrong_bytes + leaked_blocks + hung + violations > 0 {
-            Some(format!("{verdict}\n{}", self.findings.join("\n")))
-        } else {
+        let failure = if self.is_clean() {
             (*completed == 0).then(|| "no request completed".into())
+        } else {
+            Some(format!("{verdict}\n{}", self.findings.join("\n")))
         };
         Ok(Summary { text, json, failure })
     }

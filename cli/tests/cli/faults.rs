@@ -17,7 +17,7 @@ fn start(line: &str) -> (Running, [Pid; 3]) {
     (running, pids)
 }
 
-fn all_end(pids: [Pid; 3]) {
+pub fn all_end(pids: impl IntoIterator<Item = Pid>) {
     for pid in pids {
         let stat = || std::fs::read_to_string(format!("/proc/{}/stat", pid.as_raw_nonzero()));
         eventually("a rank to end", || {

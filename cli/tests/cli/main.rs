@@ -6,4 +6,5 @@ mod faults;
 mod fixture;
 mod hosts;
 mod run;
+mod soak;
 mod transfer;

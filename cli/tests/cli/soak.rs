@@ -1,0 +1,134 @@
+//! `kvferry soak` passes on a sound library, and finds what is planted in its own ranks.
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+
+use crate::faults::all_end;
+use crate::run::{Running, eventually, kvferry};
+
+fn start(arguments: &str) -> Running {
+    kvferry(&std::env::temp_dir(), &format!("soak --json {arguments}"))
+}
+
+#[track_caller]
+fn soak(arguments: &str, code: i32) -> Value {
+    let ended = start(arguments).end();
+    assert_eq!(ended.code, Some(code), "{ended:#?}");
+    serde_json::from_str(&ended.stdout).unwrap()
+}
+
+fn count(value: &Value) -> u64 {
+    value.as_u64().unwrap()
+}
+
+const VERDICTS: [&str; 4] = ["wrong_bytes", "leaked_blocks", "hung", "violations"];
+
+#[track_caller]
+fn passes(arguments: &str, backends: &[&str]) {
+    let report = soak(arguments, 0);
+    assert_eq!(VERDICTS.map(|field| count(&report[field])), [0; 4]);
+    let sum = |field: &str| report[field].as_object().unwrap().values().map(count).sum::<u64>();
+    assert_eq!(count(&report["requests"]), count(&report["completed"]) + sum("failures_by_cause"));
+    assert_eq!(count(&report["faults"]), sum("faults_by_kind"));
+    assert!(count(&report["completed"]) > 0 && count(&report["process_faults"]) > 0, "{report}");
+    let used = report["bytes_by_backend"].as_object().unwrap();
+    assert!(backends.iter().all(|&backend| used.contains_key(backend)), "{report}");
+    // A loaded machine can cost a link just before either count.
+    let [early, late] = ["early", "late"].map(|when| count(&report[when]["descriptors"]));
+    assert!(late <= early + early / 4, "{report}");
+}
+
+#[test]
+fn tcp_passes() {
+    passes("--seconds 4 --seed 1 --backend tcp", &["tcp"]);
+}
+
+#[test]
+fn shm_passes() {
+    passes("--seconds 4 --seed 2 --backend shm", &["shm"]);
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn tcp_shm_and_ucx_pass_together() {
+    passes("--seconds 8 --seed 3", &["tcp", "shm", "ucx"]);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_memory_passes_over_cuda_and_tcp_together() {
+    passes("--seconds 16 --seed 4 --memory cuda", &["cuda", "tcp"]);
+}
+
+/// Expects the plant to show in this verdict alone, and in these words.
+#[track_caller]
+fn finds(plant: &str, seconds: u32, verdict: &str, words: &str) {
+    let report =
+        soak(&format!("--seconds {seconds} --backend tcp --patience 5 --plant {plant}"), 1);
+    for field in VERDICTS {
+        assert_eq!(count(&report[field]) > 0, field == verdict, "{report}");
+    }
+    assert!(report["findings"][0].as_str().unwrap().contains(words), "{report}");
+}
+
+#[test]
+fn finds_a_wrong_byte() {
+    finds("wrong-byte", 1, "wrong_bytes", "completed with wrong bytes (1)");
+}
+
+#[test]
+fn finds_a_write_to_released_blocks() {
+    finds("late-write", 60, "wrong_bytes", "after releasing them (1)");
+}
+
+#[test]
+fn finds_a_leaked_lease() {
+    finds("leak", 8, "leaked_blocks", "gen tp1pp2 rank 0 leaked");
+}
+
+#[test]
+fn finds_a_request_that_never_ends() {
+    finds("lost-request", 1, "hung", "open for");
+}
+
+#[test]
+fn finds_a_rank_that_never_returns() {
+    finds("frozen-rank", 1, "hung", "gen tp1pp2 has not answered");
+}
+
+#[test]
+fn finds_ranks_that_disagree() {
+    finds("disagreement", 60, "violations", "ranks disagree");
+}
+
+#[test]
+fn finds_a_crash() {
+    finds("crash", 1, "violations", "gen tp1pp2 rank 0 ended");
+}
+
+#[test]
+fn refuses_what_cannot_run() {
+    for arguments in ["--seconds 0", "--backend shm --memory cuda", "--backend cuda --memory host"]
+    {
+        assert!(soak(arguments, 2)["error"].as_str().unwrap().contains("--"));
+    }
+}
+
+fn children_of(parent: u32) -> Vec<Pid> {
+    let child = |entry: std::fs::DirEntry| {
+        let status = std::fs::read_to_string(entry.path().join("status")).ok()?;
+        let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
+        status.contains(&format!("PPid:\t{parent}\n")).then_some(pid)
+    };
+    std::fs::read_dir("/proc").unwrap().flatten().filter_map(child).collect()
+}
+
+#[test]
+fn no_rank_outlives_a_killed_soak_even_if_it_is_stopped() {
+    let running = start("--seconds 100 --backend tcp");
+    let all = || Some(children_of(running.child.id())).filter(|ranks| ranks.len() == 11);
+    let ranks = eventually("every rank to start", all);
+    kill_process(ranks[0], Signal::STOP).unwrap();
+    drop(running);
+    all_end(ranks);
+}
