@@ -28,6 +28,8 @@ struct Search {
     untried: VecDeque<Backend>,
     /// Why each back end tried so far was passed over.
     refusals: Vec<String>,
+    /// A back end that could not attach has been put last in line again.
+    retried: bool,
 }
 
 enum Stage {
@@ -192,7 +194,15 @@ impl Setup {
                 match ends.host.paths.attach(proposal, &terms, source, ends.connection) {
                     Ok(path) => self.commit(search, path, ends),
                     Err(why) => {
-                        search.refusals.push(format!("{backend}: {}", why.detail()));
+                        // Ctx may have died since it accepted. Then asking again gets no answer,
+                        // and it is reported as lost rather than as incompatible.
+                        if !std::mem::replace(&mut search.retried, true) {
+                            search.untried.push_back(backend);
+                        }
+                        let refusal = format!("{backend}: {}", why.detail());
+                        if !search.refusals.contains(&refusal) {
+                            search.refusals.push(refusal);
+                        }
                         self.propose(search, ends)
                     }
                 }
@@ -216,7 +226,7 @@ impl Setup {
             return self.open_idle(binding, ends);
         }
         let untried = ends.host.config.backends.iter().copied().collect();
-        self.propose(Search { binding, untried, refusals: Vec::new() }, ends)
+        self.propose(Search { binding, untried, refusals: Vec::new(), retried: false }, ends)
     }
 
     fn propose(&mut self, mut search: Search, ends: Ends) -> Result<Heard> {
