@@ -149,9 +149,8 @@ impl Pool {
             let regions = extents.into_iter().map(|Extent { start, end, capsules, name }| {
                 // SAFETY: the capsules keep the memory alive and say that it is writable, and
                 // extents are disjoint. The package's documentation binds the engine to the rest.
-                about(&name, || {
-                    Ok(unsafe { Region::from_raw(memory, start as _, end - start, capsules) }?)
-                })
+                let region = unsafe { Region::from_raw(memory, start as _, end - start, capsules) };
+                about(&name, || Ok(region?))
             });
             Ok(Self(kvferry::Pool::from_regions(layout, regions.collect::<Result<_>>()?)?))
         })
