@@ -209,8 +209,16 @@ pub const LARGE: &[Scenario] = &[
 ];
 
 /// Models that are checked on demand.
-pub const DEEP: &[Scenario] =
-    &[Scenario { name: "deep-two-ctx", ctx: 2, slow: true, states: 7_396_494, ..TEAM }];
+pub const DEEP: &[Scenario] = &[
+    Scenario { name: "deep-two-ctx", ctx: 2, slow: true, states: 7_396_494, ..TEAM },
+    Scenario { name: "deep-two-gen", gen_size: 2, slow: true, states: 8_279_056, ..TEAM },
+    Scenario {
+        name: "deep-square-streamed",
+        instant: &[0, 2, 3],
+        states: 6_834_489,
+        ..SQUARE_REUSE
+    },
+];
 
 /// Every model.
 pub fn all() -> impl Iterator<Item = &'static Scenario> {
