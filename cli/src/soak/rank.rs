@@ -22,6 +22,8 @@ struct Rank {
 pub fn run() -> Result<crate::exit::Summary> {
     let mut parent = Parent::connect()?;
     let Call::Start(spec) = parent.hear()? else { bail!("the first call must be to start") };
+    // The kernel hangs up on a process group that has a stopped member when its shell exits.
+    rustix::process::setpgid(None, None)?;
     let blocks = Blocks::new(spec.pool()?, spec.plant());
     let mut rank = Rank { spec: *spec, blocks, rendezvous: None, engine: None };
     parent.tell(&Reply::default())?;

@@ -1,6 +1,6 @@
 //! `kvferry soak` passes on a sound library, and finds what is planted in its own ranks.
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, getpgid, kill_process};
 use serde_json::Value;
 
 use crate::faults::all_end;
@@ -128,6 +128,8 @@ fn no_rank_outlives_a_killed_soak_even_if_it_is_stopped() {
     let running = start("--seconds 100 --backend tcp");
     let all = || Some(children_of(running.child.id())).filter(|ranks| ranks.len() == 11);
     let ranks = eventually("every rank to start", all);
+    let apart = || ranks.iter().all(|&rank| getpgid(Some(rank)).ok().is_none_or(|it| it == rank));
+    eventually("ranks to leave the shell's process group", || apart().then_some(()));
     kill_process(ranks[0], Signal::STOP).unwrap();
     drop(running);
     all_end(ranks);
