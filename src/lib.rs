@@ -4,6 +4,7 @@
 
 mod api;
 mod backend;
+mod bounded;
 mod config;
 mod driver;
 mod error;

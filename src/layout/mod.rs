@@ -24,6 +24,7 @@ pub use route::{Leg, Pairing, route};
 pub use tile::{End, Lane, Place, Span, Tile};
 
 use crate::Result;
+use crate::bounded::at_most;
 use crate::error::{ensure, error};
 use crate::limits::{MAX_BLOCKS, MAX_BUFFERS, MAX_GROUPS, MAX_HEAD_BYTES, MAX_TOKENS};
 use crate::proto::{Tables, Want};
@@ -40,7 +41,9 @@ pub struct Layout {
 
 #[derive(Deserialize)]
 struct Unchecked {
+    #[serde(deserialize_with = "at_most::<MAX_GROUPS, _, _, _>")]
     groups: Vec<Group>,
+    #[serde(deserialize_with = "at_most::<MAX_BUFFERS, _, _, _>")]
     buffers: Vec<Buffer>,
 }
 

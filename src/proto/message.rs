@@ -3,11 +3,15 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use super::Issue;
 use crate::Error;
+use crate::bounded::at_most;
 use crate::error::on_wire;
+use crate::limits::{MAX_AUX_BYTES, MAX_GROUPS};
+
+const MAX_AUX_TOKENS: usize = MAX_AUX_BYTES / 4;
 
 /// The caller's name for a request, the same on every rank of both sides.
 pub type RequestId = u64;
@@ -52,6 +56,7 @@ pub struct Want {
     /// The request's length.
     pub tokens: u32,
     /// For each of gen's layer groups, ascending and disjoint token ranges.
+    #[serde(deserialize_with = "at_most::<MAX_GROUPS, _, _, _>")]
     pub ranges: Vec<Vec<Range<u32>>>,
 }
 
@@ -74,10 +79,13 @@ impl Part {
 #[non_exhaustive]
 pub struct Aux {
     /// The first generated token of each beam.
+    #[serde(deserialize_with = "at_most::<MAX_AUX_TOKENS, _, _, _>")]
     pub first_tokens: Vec<u32>,
     /// Draft tokens for speculative decoding.
+    #[serde(deserialize_with = "at_most::<MAX_AUX_TOKENS, _, _, _>")]
     pub draft_tokens: Vec<u32>,
     /// Anything else.
+    #[serde(deserialize_with = "at_most::<MAX_AUX_BYTES, _, _, _>")]
     pub opaque: Vec<u8>,
 }
 
@@ -111,9 +119,16 @@ pub struct Offer {
     pub attempt: Attempt,
     pub part: Part,
     /// Present in the first offer on a mapped link.
+    #[serde(deserialize_with = "some_tables")]
     pub tables: Option<Arc<Tables>>,
     /// Present in the last offer, if this rank has any.
     pub aux: Option<Arc<Aux>>,
+}
+
+fn some_tables<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Arc<Tables>>, D::Error> {
+    #[derive(Deserialize)]
+    struct Bounded(#[serde(deserialize_with = "at_most::<MAX_GROUPS, _, _, _>")] Arc<Tables>);
+    Ok(Option::deserialize(from)?.map(|Bounded(tables)| tables))
 }
 
 /// From gen to ctx. The attempt is always gen's.

@@ -2,7 +2,7 @@
 
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
-use std::sync::mpsc;
+use std::sync::{Once, mpsc};
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
@@ -139,7 +139,7 @@ impl Rendezvous {
         let until = Instant::now() + self.config.agreement_timeout;
         let mut wires: Vec<Option<Wire>> = (1..size).map(|_| None).collect();
         let (greeted, arrivals) = mpsc::channel();
-        let mut half_open = 0;
+        let (mut half_open, first_refusal) = (0, Once::new());
         while let Some(missing) = wires.iter().position(Option::is_none) {
             ensure!(Instant::now() < until, RankLost, "rank {} did not join in time", missing + 1);
             while half_open < self.config.max_half_open
@@ -150,7 +150,10 @@ impl Rendezvous {
             let Ok(arrival) = arrivals.recv_timeout(RETRY) else { continue };
             half_open -= 1;
             match arrival {
-                Err(error) => tracing::warn!(%error, "turned away a connection to the rendezvous"),
+                // Anybody can cause these, so only the first is logged.
+                Err(error) => first_refusal.call_once(
+                    || tracing::warn!(%error, "turned away a connection to the rendezvous"),
+                ),
                 Ok((wire, Seat { rank, size: theirs, .. })) => {
                     let place = wires.get_mut((rank as usize).wrapping_sub(1));
                     let Some(place) = place.filter(|place| place.is_none() && theirs == size)

@@ -6,8 +6,10 @@ use serde::{Deserialize, Serialize};
 
 use super::Purpose;
 use crate::Error;
+use crate::bounded::at_most;
 use crate::error::{error, on_wire};
 use crate::layout::{Layout, Leg};
+use crate::limits::{MAX_LEGS, MAX_TEAM};
 use crate::proto::{Attempt, Seat, ToCtx, ToGen};
 
 /// Names a chunk on its link.
@@ -18,6 +20,8 @@ pub struct Label {
     /// Counts the flow's chunks from 0.
     pub index: u64,
 }
+
+const RANKS: usize = MAX_TEAM as usize;
 
 /// One rank of a team.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -60,11 +64,12 @@ pub enum Frame {
     Ping,
     Pong,
     Discover,
-    Directory(Arc<Vec<Member>>),
+    Directory(#[serde(deserialize_with = "at_most::<RANKS, _, _, _>")] Arc<Vec<Member>>),
     /// What gen takes from this ctx rank. With no legs, the link needs no back end.
     Bind {
         rank: u32,
         layout: Arc<Layout>,
+        #[serde(deserialize_with = "at_most::<MAX_LEGS, _, _, _>")]
         legs: Vec<Leg>,
     },
     Propose {
@@ -85,7 +90,7 @@ pub enum Frame {
         bytes: u64,
     },
     /// The built-in all-gather: one rank's value to rank 0, or every rank's from it.
-    Gather(Vec<Vec<u8>>),
+    Gather(#[serde(deserialize_with = "at_most::<RANKS, _, _, _>")] Vec<Vec<u8>>),
 }
 
 impl Frame {

@@ -27,6 +27,8 @@ impl Secret {
         let bytes = bytes.as_ref();
         let long = bytes.len() >= MIN_SECRET_BYTES;
         ensure!(long, InvalidInput, "a secret needs at least {MIN_SECRET_BYTES} bytes");
+        // HMAC pads its key with zeros, so this one would be the same as none.
+        ensure!(bytes.iter().any(|&byte| byte != 0), InvalidInput, "a secret cannot be all zeros");
         Ok(Self(bytes.into()))
     }
 }

@@ -2,9 +2,9 @@
 
 use super::Links;
 use super::setup::Setup;
-use crate::Result;
 use crate::error::{ensure, error};
 use crate::wire::Frame;
+use crate::{Error, Result};
 
 /// The most connections taken in one turn, so that each is read before a later one displaces it.
 const ACCEPTS_PER_TURN: usize = 16;
@@ -14,13 +14,16 @@ impl Links {
         let mut busy = false;
         for _ in 0..ACCEPTS_PER_TURN.min(self.host.config.max_half_open) {
             let Some(listener) = self.listener.as_ref().filter(|_| self.may_accept) else { break };
-            let setup = Setup::listen(&self.host);
-            match listener.accept().and_then(|(socket, address)| self.add(socket, address, setup)) {
-                Ok(_) => self.drop_oldest_stranger(),
+            match listener.accept() {
+                Ok((socket, address)) => match self.add(socket, address, Setup::listen(&self.host))
+                {
+                    Ok(_) => self.drop_oldest_stranger(),
+                    Err(why) => self.turn_away(error!(Backend, "cannot watch {address}: {why}")),
+                },
                 Err(why) if why.kind() == std::io::ErrorKind::ConnectionAborted => {}
                 Err(why) => {
                     if why.kind() != std::io::ErrorKind::WouldBlock {
-                        tracing::warn!(%why, "cannot accept a connection");
+                        self.turn_away(error!(Backend, "cannot accept a connection: {why}"));
                     }
                     self.may_accept = false;
                     break;
@@ -29,6 +32,11 @@ impl Links {
             busy = true;
         }
         busy
+    }
+
+    pub(super) fn turn_away(&mut self, error: Error) {
+        let earlier = self.turned_away.take().map_or(0, |(count, _)| count);
+        self.turned_away = Some((earlier + 1, error));
     }
 
     /// Silent connections cannot keep a real peer out, since it displaces them.

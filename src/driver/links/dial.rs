@@ -1,9 +1,7 @@
 //! Finds ctx teams: from one address to a bound link with each of the team's ranks.
 
-use std::net::{SocketAddr, ToSocketAddrs};
-use std::sync::{Arc, mpsc};
-use std::task::Waker;
-use std::time::Instant;
+use std::net::SocketAddr;
+use std::sync::Arc;
 
 use mio::net::TcpStream;
 
@@ -12,65 +10,33 @@ use super::setup::{Binding, Ends, Setup};
 use crate::error::{ensure, error, printable};
 use crate::hub::Report;
 use crate::layout::{Layout, route};
-use crate::limits::MAX_TEAM;
 use crate::proto::{Attempt, Decline, Input, Seat, ToCtx};
 use crate::wire::{Frame, Member};
-use crate::{Error, Result};
-
-/// One rank of a remote team.
-#[derive(Default)]
-struct Slot {
-    /// Its connection, or the number of the lookup that comes first.
-    id: u64,
-    /// Other addresses that its name has, to try in turn.
-    fallbacks: Vec<SocketAddr>,
-    /// What to ask of it, until it has said who it is.
-    binding: Option<Binding>,
-    welcomed: bool,
-}
+use crate::{Cause, Error, Result};
 
 /// A ctx team, as far as this rank has reached it.
 #[derive(Default)]
 pub struct Remote {
-    /// By rank. Until the directory has come, only the rank at the ticket's address.
-    slots: Vec<Slot>,
+    /// Tells it from earlier searches for the same address, whose lookups may still answer.
+    number: u64,
     /// Who answered at the ticket's address.
     first: Option<Seat>,
-    discovered: bool,
+    /// Each rank's link, once that rank has said who it is. Empty until the directory has come.
+    links: Vec<Option<u64>>,
     /// Why nothing can be received from it. Its links stay a while, to tell it so.
     unusable: Option<Error>,
     attempts: Vec<Attempt>,
     declines: Vec<Decline>,
 }
 
-type Lookup = (Arc<str>, u64, std::io::Result<Vec<SocketAddr>>);
-
-/// Looks names up on short-lived threads, because the system's resolver blocks.
-pub struct Resolver {
-    results: mpsc::Receiver<Lookup>,
-    sender: mpsc::Sender<Lookup>,
-    driver: Waker,
-}
-
-impl Resolver {
-    pub fn new(driver: Waker) -> Self {
-        let (sender, results) = mpsc::channel();
-        Self { results, sender, driver }
-    }
-
-    fn look_up(&self, name: &str, team: Arc<str>, id: u64) -> std::io::Result<()> {
-        let (name, sender, driver) = (name.to_owned(), self.sender.clone(), self.driver.clone());
-        let is_literal = name.parse::<SocketAddr>().is_ok();
-        let look_up = move || {
-            let _ = sender.send((team, id, name.to_socket_addrs().map(Iterator::collect)));
-            driver.wake();
-        };
-        if is_literal {
-            look_up();
-            return Ok(());
-        }
-        std::thread::Builder::new().name("kvferry-resolve".into()).spawn(look_up).map(drop)
-    }
+/// What a connection is for. It goes from the lookup to each address that is tried.
+pub struct Dial {
+    team: Arc<str>,
+    remote: u64,
+    /// Unknown at the ticket's address.
+    rank: Option<u32>,
+    binding: Option<Binding>,
+    untried: std::vec::IntoIter<SocketAddr>,
 }
 
 fn unreachable(team: &str, why: impl std::fmt::Display) -> Error {
@@ -91,169 +57,157 @@ impl Links {
     }
 
     fn with_remote(&mut self, team: Arc<str>, add: impl FnOnce(&mut Remote)) {
-        let known = self.remotes.contains_key(&team);
-        add(self.remotes.entry(team.clone()).or_default());
-        let seek = |links: &mut Self| {
-            let limit = links.host.config.max_peers;
-            ensure!(
-                links.remotes.len() <= limit,
-                Busy,
-                "no room for more than {limit} teams (max_peers)"
-            );
-            ensure!(links.listener.is_some(), ShutDown, "the transceiver was shut down");
-            links.check_room(1)?;
-            links.seek(&team, &team, None)
-        };
-        match if known { Ok(()) } else { seek(self) } {
-            Ok(()) => self.serve_waiters(&team),
-            Err(error) => self.give_up(&team, &error),
+        if let Some(remote) = self.remotes.get_mut(&team) {
+            add(remote);
+            return self.serve_waiters(&team);
+        }
+        let number = self.fresh_id();
+        add(self.remotes.entry(team.clone()).or_insert(Remote { number, ..Remote::default() }));
+        if let Err(error) = self.seek(&team, &team, None, None) {
+            self.give_up(&team, &error);
         }
     }
 
-    /// Adds the team's next slot, and starts connecting it.
-    fn seek(&mut self, team: &Arc<str>, name: &str, binding: Option<Binding>) -> Result<()> {
-        let id = self.next_id;
-        self.next_id += 1;
-        if let Some(remote) = self.remotes.get_mut(team) {
-            remote.slots.push(Slot { id, binding, ..Slot::default() });
-        }
-        self.resolver.look_up(name, team.clone(), id).map_err(|why| unreachable(team, why))
-    }
-
-    fn slot(&mut self, team: &str, id: u64) -> Option<&mut Slot> {
-        self.remotes.get_mut(team)?.slots.iter_mut().find(|slot| slot.id == id)
-    }
-
-    fn team_of(&self, id: u64) -> Option<Arc<str>> {
-        self.peers.get(&id)?.remote.clone()
+    /// Starts connecting to one rank of a team.
+    fn seek(
+        &self,
+        team: &Arc<str>,
+        name: &str,
+        rank: Option<u32>,
+        binding: Option<Binding>,
+    ) -> Result<()> {
+        let limit = self.host.config.max_peers;
+        ensure!(
+            self.remotes.len() <= limit,
+            Busy,
+            "no room for more than {limit} teams (max_peers)"
+        );
+        let remote = self.remotes[team].number;
+        let dial = Dial { team: team.clone(), remote, rank, binding, untried: Default::default() };
+        self.resolver.look_up(name, dial).map_err(|why| unreachable(team, why))
     }
 
     pub(super) fn collect_resolved(&mut self) -> bool {
         let mut busy = false;
-        while let Ok((team, id, addresses)) = self.resolver.results.try_recv() {
+        while let Some((dial, addresses)) = self.resolver.answer() {
             busy = true;
-            let Some(slot) = self.slot(&team, id) else { continue };
-            let error = unreachable(
-                &team,
-                addresses.as_ref().map_or_else(ToString::to_string, |_| "no address".into()),
-            );
-            slot.fallbacks = addresses.unwrap_or_default().into_iter().rev().collect();
-            self.dial_next(&team, id, error);
+            if self.remotes.get(&dial.team).is_some_and(|remote| remote.number == dial.remote) {
+                let why =
+                    addresses.as_ref().map_or_else(ToString::to_string, |_| "no address".into());
+                let error = unreachable(&dial.team, why);
+                let untried = addresses.unwrap_or_default().into_iter();
+                self.dial_next(Dial { untried, ..dial }, error);
+            }
         }
         busy
     }
 
-    /// Connects a slot to its next address, or gives the team up with the last error.
-    fn dial_next(&mut self, team: &Arc<str>, id: u64, mut error: Error) {
-        while let Some(address) = self.slot(team, id).and_then(|slot| slot.fallbacks.pop()) {
-            let dialled = Setup::dial(&self.host).and_then(|(setup, hello)| {
-                let added =
-                    TcpStream::connect(address).and_then(|socket| self.add(socket, address, setup));
-                Ok((added.map_err(|why| unreachable(team, why))?, hello))
-            });
-            match dialled {
+    /// Connects to the next address, or gives the team up with the last error.
+    fn dial_next(&mut self, mut dial: Dial, mut error: Error) {
+        while let Some(address) = dial.untried.next() {
+            match self.connect(&dial.team, address) {
                 Err(why) => error = why,
-                Ok((link, hello)) => {
-                    if let Some(slot) = self.slot(team, id) {
-                        slot.id = link;
-                    }
-                    self.peers.entry(link).and_modify(|peer| peer.remote = Some(team.clone()));
-                    return self.send(link, &hello);
+                Ok((id, hello)) => {
+                    self.peers.entry(id).and_modify(|peer| peer.dial = Some(dial));
+                    return self.send(id, &hello);
                 }
             }
         }
-        self.give_up(team, &error);
+        self.give_up(&dial.team, &error);
+    }
+
+    fn connect(&mut self, team: &str, address: SocketAddr) -> Result<(u64, Frame)> {
+        self.check_room(1)?;
+        let (setup, hello) = Setup::dial(&self.host)?;
+        let added = TcpStream::connect(address).and_then(|socket| self.add(socket, address, setup));
+        Ok((added.map_err(|why| unreachable(team, format_args!("{address}: {why}")))?, hello))
+    }
+
+    /// Why a link was dialled and the team that it serves, unless that has been given up.
+    fn dialled(&mut self, id: u64) -> Option<(&mut Dial, &mut Remote)> {
+        let dial = self.peers.get_mut(&id)?.dial.as_mut()?;
+        let remote = self.remotes.get_mut(&dial.team)?;
+        Some((dial, remote))
     }
 
     pub(super) fn welcomed(&mut self, id: u64, seat: Seat) -> Result<()> {
-        let Some(team) = self.team_of(id) else { return Ok(()) };
-        let Some(remote) = self.remotes.get_mut(&team) else { return Ok(()) };
-        let Some(first) = remote.first else {
+        let Some((dial, remote)) = self.dialled(id) else { return Ok(()) };
+        let Some((first, rank)) = remote.first.zip(dial.rank) else {
             remote.first = Some(seat);
             self.send(id, &Frame::Discover);
             return Ok(());
         };
-        let expected = remote.slots.get(seat.rank as usize).is_some_and(|slot| slot.id == id);
         ensure!(
-            expected && seat.instance == first.instance,
+            seat == Seat { rank, ..first },
             Unreachable,
-            "a rank of the ctx team at {team} has restarted, or advertises another's address"
+            "rank {rank} of the ctx team at {} has restarted, or advertises another's address",
+            printable(&dial.team)
         );
-        self.bind(&team, id)
+        let binding = dial.binding.take();
+        self.bind(id, rank, binding)
     }
 
     pub(super) fn discovered(&mut self, id: u64, members: &[Member]) -> Result<()> {
-        let Some(team) = self.team_of(id) else { return Ok(()) };
-        let Some(remote) = self.remotes.get_mut(&team) else { return Ok(()) };
-        let first = remote.first.filter(|seat| !remote.discovered && seat.rank < seat.size);
-        let first =
-            first.filter(|seat| seat.size <= MAX_TEAM && seat.size as usize == members.len());
+        let layouts: Vec<&Layout> = members.iter().map(|member| &*member.layout).collect();
+        let (Seat { rank, size, .. }, ours) =
+            (self.host.seat, self.host.paths.pool().shared_layout());
+        let Some((dial, remote)) = self.dialled(id) else { return Ok(()) };
+        let fits = |seat: &Seat| seat.rank < seat.size && seat.size as usize == members.len();
+        let first = remote.first.filter(|seat| fits(seat) && remote.links.is_empty());
         let first =
             first.ok_or_else(|| error!(Protocol, "a directory that does not fit its sender"))?;
-        let layouts: Vec<&Layout> = members.iter().map(|member| &*member.layout).collect();
-        let Seat { rank, size, .. } = self.host.seat;
-        let routed = route(self.host.paths.pool().layout(), rank, size, &layouts);
+        let routed = route(&ours, rank, size, &layouts);
         remote.unusable = routed.as_ref().err().cloned();
-        remote.discovered = true;
-        remote.slots.clear();
+        remote.links = vec![None; members.len()];
+        let team = dial.team.clone();
         self.check_room(members.len() - 1)?;
-        let mut legs = routed.unwrap_or_default().into_iter();
+        let (mut legs, mut own) = (routed.unwrap_or_default().into_iter(), None);
         for (rank, member) in (0..).zip(members) {
             let binding =
                 legs.next().map(|legs| Binding { rank, layout: member.layout.clone(), legs });
-            if rank != first.rank {
-                self.seek(&team, &member.address, binding)?;
-            } else if let Some(remote) = self.remotes.get_mut(&team) {
-                remote.slots.push(Slot { id, binding, ..Slot::default() });
+            if rank == first.rank {
+                own = binding;
+            } else {
+                self.seek(&team, &member.address, Some(rank), binding)?;
             }
         }
-        self.bind(&team, id)
+        self.bind(id, first.rank, own)
     }
 
     /// A link's peer is the rank that it should be.
-    fn bind(&mut self, team: &Arc<str>, id: u64) -> Result<()> {
-        let Some(slot) = self.slot(team, id) else { return Ok(()) };
-        slot.welcomed = true;
-        if let Some(binding) = slot.binding.take()
-            && let Some(peer) = self.peers.get_mut(&id)
-        {
+    fn bind(&mut self, id: u64, rank: u32, binding: Option<Binding>) -> Result<()> {
+        if let Some((_, remote)) = self.dialled(id) {
+            remote.links[rank as usize] = Some(id);
+        }
+        if let Some((binding, peer)) = binding.zip(self.peers.get_mut(&id)) {
             let ends =
                 Ends { id, connection: &peer.connection, peer: peer.address, host: &mut self.host };
             let heard = peer.setup.bind(binding, ends)?;
             self.act_on(id, heard)?;
         }
-        self.serve_waiters(team);
+        self.progressed(id, None);
         Ok(())
     }
 
-    pub(super) fn bound(&mut self, id: u64) {
-        self.team_of(id).inspect(|team| self.serve_waiters(team));
-    }
-
-    pub(super) fn unusable(&mut self, id: u64, error: Error) {
-        if let Some(team) = self.team_of(id) {
-            self.remotes.entry(team).and_modify(|remote| remote.unusable = Some(error));
-        }
-        self.bound(id);
+    /// A link has come a step further, or has shown its team to be `unusable`.
+    pub(super) fn progressed(&mut self, id: u64, unusable: Option<Error>) {
+        let Some((dial, remote)) = self.dialled(id) else { return };
+        remote.unusable = remote.unusable.take().or(unusable);
+        let team = dial.team.clone();
+        self.serve_waiters(&team);
     }
 
     fn serve_waiters(&mut self, team: &str) {
-        let Some(remote) = self.remotes.get(team).filter(|remote| remote.discovered) else {
-            return;
-        };
-        let ids: Vec<u64> = remote.slots.iter().map(|slot| slot.id).collect();
-        let links: Option<Vec<_>> = ids.iter().map(|&id| self.link(id)).collect();
-        let reachable = remote.slots.iter().all(|slot| slot.welcomed);
-        let Some(remote) = self.remotes.get_mut(team).filter(|_| reachable) else { return };
+        let Some(remote) = self.remotes.get_mut(team) else { return };
         // Waiting for every rank's welcome lets a failed request's decline reach them all.
-        let answer = |attempt| match (&remote.unusable, &links) {
-            (Some(error), _) => Some(Input::Fail { attempt, error: error.clone() }),
-            (None, links) => links.clone().map(|links| Input::Located { attempt, links }),
-        };
-        let answers: Option<Vec<_>> = remote.attempts.iter().copied().map(answer).collect();
-        if let Some(answers) = answers {
-            remote.attempts.clear();
-            self.reports.extend(answers.into_iter().map(Report::Input));
+        let ids: Option<Vec<u64>> = remote.links.iter().copied().collect();
+        let Some(ids) = ids.filter(|ids| !ids.is_empty()) else { return };
+        let links: Option<Vec<_>> = ids.iter().map(|id| self.peers.get(id)?.setup.link()).collect();
+        if let Some(error) = &remote.unusable {
+            self.reports.extend(failures(remote.attempts.drain(..), error));
+        } else if let Some(links) = links {
+            let located = |attempt| Report::Input(Input::Located { attempt, links: links.clone() });
+            self.reports.extend(remote.attempts.drain(..).map(located));
         }
         for decline in std::mem::take(&mut remote.declines) {
             let frame = Frame::ToCtx(ToCtx::Decline(decline));
@@ -265,21 +219,22 @@ impl Links {
     }
 
     /// One of a team's links has closed. The next request finds the team afresh.
-    pub(super) fn lost(&mut self, team: Arc<str>, id: u64, was_authenticated: bool, error: Error) {
-        if was_authenticated || error.cause() != crate::Cause::Unreachable {
-            self.give_up(&team, &error);
+    pub(super) fn lost(&mut self, dial: Dial, was_authenticated: bool, error: Error) {
+        if was_authenticated || error.cause() != Cause::Unreachable {
+            self.give_up(&dial.team, &error);
         } else {
-            self.dial_next(&team, id, error);
+            self.dial_next(dial, error);
         }
     }
 
-    fn give_up(&mut self, team: &Arc<str>, error: &Error) {
+    fn give_up(&mut self, team: &str, error: &Error) {
         let Some(remote) = self.remotes.remove(team) else { return };
-        let fail = |attempt| Report::Input(Input::Fail { attempt, error: error.clone() });
-        self.reports.extend(remote.attempts.into_iter().map(fail));
+        self.reports.extend(failures(remote.attempts, error));
         // Seals may still be on their way from the other ranks.
-        for peer in self.peers.values_mut().filter(|peer| peer.remote.as_ref() == Some(team)) {
-            (peer.remote, peer.retired) = (None, Some(Instant::now()));
+        for peer in self.peers.values_mut() {
+            if peer.dial.take_if(|dial| dial.remote == remote.number).is_some() {
+                peer.retired = Some(self.ticks);
+            }
         }
     }
 
@@ -299,6 +254,13 @@ impl Links {
         for team in done.map(|(team, _)| team.clone()).collect::<Vec<_>>() {
             self.give_up(&team, &error);
         }
-        self.for_each(|links, id| links.team_of(id).map(|_| false).ok_or_else(|| error.clone()));
+        self.for_each(|links, id| links.dialled(id).map(|_| false).ok_or_else(|| error.clone()));
     }
+}
+
+fn failures(
+    attempts: impl IntoIterator<Item = Attempt>,
+    error: &Error,
+) -> impl Iterator<Item = Report> {
+    attempts.into_iter().map(|attempt| Report::Input(Input::Fail { attempt, error: error.clone() }))
 }

@@ -2,7 +2,9 @@
 
 mod accept;
 mod dial;
+mod resolve;
 mod setup;
+mod tick;
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::SocketAddr;
@@ -13,7 +15,8 @@ use std::time::{Duration, Instant};
 use mio::net::{TcpListener, TcpStream};
 use mio::{Interest, Registry, Token};
 
-use self::dial::{Remote, Resolver};
+use self::dial::{Dial, Remote};
+use self::resolve::Resolver;
 use self::setup::{Ends, Heard, Setup};
 use super::mover::Mover;
 use super::paths::Paths;
@@ -22,15 +25,12 @@ use crate::backend::Copier;
 use crate::backend::tcp::Connection;
 use crate::error::error;
 use crate::hub::Report;
-use crate::proto::{Input, Link, Seat};
+use crate::proto::{Input, Seat};
 use crate::wire::{Frame, Member};
 use crate::{Cause, Config, Error, Origin, Result};
 
 /// How long a closed connection waits for the peer's end, so that its last frames are not reset.
 const LINGER: Duration = Duration::from_secs(1);
-
-/// How many peer timeouts a link's whole set-up may take. Starting a back end can be slow.
-const SETUP_TIMEOUTS: u32 = 6;
 
 /// This rank, as its links need to know it.
 pub struct Host {
@@ -44,12 +44,13 @@ struct Peer {
     connection: Connection,
     address: SocketAddr,
     setup: Setup,
-    /// The address of the team that this link was dialled for, while it is one of its links.
-    remote: Option<Arc<str>>,
-    /// Its team has been given up. It closes once it has been idle for a tick.
-    retired: Option<Instant>,
-    opened: Instant,
-    heard: Instant,
+    /// Present while this is one of a ctx team's links.
+    dial: Option<Dial>,
+    /// The tick in which its team was given up. A tick later, it closes as soon as it is idle.
+    retired: Option<u64>,
+    /// The ticks in which it was opened and last heard from.
+    opened: u64,
+    heard: u64,
 }
 
 /// A closed link, whose socket stays until both ends have let go of the pool.
@@ -70,12 +71,16 @@ pub struct Links {
     closing: BTreeMap<u64, Closing>,
     remotes: HashMap<Arc<str>, Remote>,
     host: Host,
-    resolver: Resolver,
+    resolver: Resolver<Dial>,
     listener: Option<TcpListener>,
     may_accept: bool,
     registry: Registry,
     next_id: u64,
     next_tick: Instant,
+    ticks: u64,
+    /// How many callers this tick has lost before their set-up, and the last one's error. Anybody
+    /// can cause these, so they share one line of the log.
+    turned_away: Option<(u64, Error)>,
 }
 
 impl Links {
@@ -99,7 +104,14 @@ impl Links {
             registry,
             next_id: FIRST_LINK,
             next_tick: Instant::now(),
+            ticks: 0,
+            turned_away: None,
         }
+    }
+
+    fn fresh_id(&mut self) -> u64 {
+        self.next_id += 1;
+        self.next_id - 1
     }
 
     fn add(
@@ -108,8 +120,7 @@ impl Links {
         address: SocketAddr,
         setup: Setup,
     ) -> std::io::Result<u64> {
-        let (id, now) = (self.next_id, Instant::now());
-        self.next_id += 1;
+        let (id, now) = (self.fresh_id(), self.ticks);
         socket.set_nodelay(true)?;
         self.registry.register(
             &mut socket,
@@ -117,15 +128,8 @@ impl Links {
             Interest::READABLE | Interest::WRITABLE,
         )?;
         let connection = Connection::new(socket);
-        let peer = Peer {
-            connection,
-            address,
-            setup,
-            remote: None,
-            retired: None,
-            opened: now,
-            heard: now,
-        };
+        let peer =
+            Peer { connection, address, setup, dial: None, retired: None, opened: now, heard: now };
         self.peers.insert(id, peer);
         Ok(id)
     }
@@ -167,7 +171,7 @@ impl Links {
             if !connection.read()? {
                 return Ok(buffered);
             }
-            links.peers.entry(id).and_modify(|peer| peer.heard = Instant::now());
+            links.peers.entry(id).and_modify(|peer| peer.heard = links.ticks);
             links.hear_frames(id, &connection).map(|_| true)
         });
         for closing in self.closing.values_mut().filter(|closing| !closing.peer_gone) {
@@ -198,12 +202,12 @@ impl Links {
             Heard::Authenticated => self.admit(id)?,
             Heard::Welcome(seat) => self.welcomed(id, seat)?,
             Heard::Directory(members) => self.discovered(id, &members)?,
-            Heard::NoBackend(error) => self.unusable(id, error),
+            Heard::NoBackend(error) => self.progressed(id, Some(error)),
             Heard::Bound(channel, status) => {
                 tracing::debug!(?status, "link up");
                 self.mover.add(*channel);
                 self.reports.push(Report::LinkUp(id, status));
-                self.bound(id);
+                self.progressed(id, None);
             }
         }
         Ok(())
@@ -235,21 +239,26 @@ impl Links {
 
     pub fn close(&mut self, id: u64, error: Error) {
         let Some(peer) = self.peers.remove(&id) else { return };
+        let orderly = error.cause() == Cause::ShutDown;
         let error = peer.setup.blame(error, peer.address);
-        match error.cause() {
-            Cause::ShutDown => tracing::debug!(peer = %peer.address, %error, "link closed"),
-            _ => tracing::warn!(peer = %peer.address, %error, "link closed"),
+        if orderly {
+            tracing::debug!(%error, "link closed");
+        } else if peer.setup.is_unbound_caller() {
+            self.turn_away(error.clone());
+        } else {
+            tracing::warn!(%error, "link closed");
         }
         self.mover.close(id, &error);
         if let Some(link) = peer.setup.link() {
             self.reports.push(Report::Input(Input::LinkDown(link, error.clone())));
         }
-        self.reports.push(Report::Closed(id, error.cause()));
+        self.reports
+            .push(Report::Closed(id, if orderly { Cause::ShutDown } else { error.cause() }));
         if error.origin() == Origin::Local {
             // A peer that cannot be told finds the connection closed.
             let _ = peer.connection.queue(&Frame::Bye(error.clone()));
         }
-        let Peer { connection, setup, remote, .. } = peer;
+        let Peer { connection, setup, dial, .. } = peer;
         if setup.is_authenticated() {
             let (exported, until) = (setup.has_exported(), Instant::now() + LINGER);
             self.closing.insert(
@@ -260,8 +269,8 @@ impl Links {
             // A stranger is not waited for.
             let _ = connection.write();
         }
-        if let Some(address) = remote {
-            self.lost(address, id, setup.is_authenticated(), error);
+        if let Some(dial) = dial {
+            self.lost(dial, setup.is_authenticated(), error);
         }
     }
 
@@ -276,47 +285,6 @@ impl Links {
                 closing.connection.finish();
             }
             !closing.peer_gone && (closing.exported || Instant::now() < closing.until)
-        });
-    }
-
-    pub fn next_tick(&self) -> Option<Instant> {
-        let lingering =
-            self.closing.values().map(|it| it.until).filter(|&until| until > Instant::now());
-        lingering.chain([self.next_tick]).min()
-    }
-
-    /// Sends heartbeats, and closes the links whose time is up.
-    pub fn tick(&mut self, now: Instant) {
-        if now < self.next_tick {
-            return;
-        }
-        let timeout = self.host.config.peer_timeout;
-        let period = timeout / 4;
-        self.next_tick = now + period;
-        // Accepting may have failed for want of descriptors.
-        self.may_accept = true;
-        self.forget_failed_remotes();
-        self.for_each(|links, id| {
-            let Some(peer) = links.peers.get_mut(&id) else { return Ok(false) };
-            let allowed =
-                if peer.setup.is_authenticated() { timeout * SETUP_TIMEOUTS } else { timeout };
-            if peer.setup.link().is_none() && now > peer.opened + allowed {
-                return Err(error!(PeerLost, "the link was not set up within {allowed:?}"));
-            }
-            if peer.connection.paused() {
-                peer.heard = peer.heard.max(now - period);
-            }
-            if now > peer.heard + timeout {
-                return Err(error!(PeerLost, "the peer was silent for {timeout:?}"));
-            }
-            if peer.retired.is_some_and(|since| since + period <= now) && !links.mover.has_flows(id)
-            {
-                return Err(error!(ShutDown, "the link is no longer needed"));
-            }
-            if peer.setup.is_authenticated() && peer.heard + period / 2 <= now {
-                peer.connection.queue(&Frame::Ping)?;
-            }
-            Ok(false)
         });
     }
 
@@ -342,9 +310,5 @@ impl Links {
         }
         // The sockets stay open too, since their ends would say that ctx's pool is unmapped.
         std::mem::forget((self.mover, self.host, self.peers, self.closing));
-    }
-
-    fn link(&self, id: u64) -> Option<Link> {
-        self.peers.get(&id)?.setup.link()
     }
 }

@@ -9,11 +9,14 @@ use crate::backend::tcp::Connection;
 use crate::config::is_loopback;
 use crate::driver::mover::Channel;
 use crate::driver::paths::{Path, Proposal, Way};
-use crate::error::{error, printable};
+use crate::error::{ensure, error, printable};
 use crate::layout::{Layout, Leg, Pairing};
 use crate::proto::{Input, Link, Seat, ToCtx};
 use crate::wire::{Frame, Greeting, Member, Purpose, Terms};
 use crate::{Backend, Cause, Error, LinkStatus, Origin, Result, Side};
+
+/// Leaves room for back ends that only a later release knows.
+const MAX_PROPOSALS: usize = 8;
 
 /// The peer's rank and layout, and the legs between it and this rank.
 pub struct Binding {
@@ -61,6 +64,8 @@ pub struct Setup {
     stage: Stage,
     exported: bool,
     discovered: bool,
+    /// How many back ends gen has proposed. Each may cost ctx a UCX worker.
+    proposals: usize,
 }
 
 /// The link that a frame came on.
@@ -78,6 +83,7 @@ impl Setup {
             stage: Stage::Greeting(Box::new(greeting)),
             exported: false,
             discovered: false,
+            proposals: 0,
         }
     }
 
@@ -98,6 +104,11 @@ impl Setup {
     /// An accepted connection that has proved nothing yet.
     pub fn is_stranger(&self) -> bool {
         self.side == Side::Ctx && !self.is_authenticated()
+    }
+
+    /// An accepted connection that is no link yet.
+    pub fn is_unbound_caller(&self) -> bool {
+        self.side == Side::Ctx && self.link().is_none()
     }
 
     /// Whether the peer may have this rank's device pool mapped.
@@ -148,8 +159,9 @@ impl Setup {
                     decline,
                 )));
             }
-            (_, _, Frame::Ping) => connection.queue(&Frame::Pong)?,
-            (_, _, Frame::Pong) => {}
+            // Whatever is still queued will do as an answer.
+            (_, _, Frame::Ping) if connection.flushed() => connection.queue(&Frame::Pong)?,
+            (_, _, Frame::Ping | Frame::Pong) => {}
             (Side::Gen, Stage::Unwelcomed, Frame::Welcome(seat)) => {
                 self.stage = Stage::Unbound;
                 return Ok(Heard::Welcome(seat));
@@ -169,6 +181,9 @@ impl Setup {
     fn negotiate(&mut self, frame: Frame, mut ends: Ends) -> Result<Heard> {
         match (self.side, std::mem::replace(&mut self.stage, Stage::Unbound), frame) {
             (Side::Ctx, Stage::Unbound, Frame::Bind { rank, layout, legs }) => {
+                // With no byte wanted twice, an ask costs no more than its send's size.
+                let ascend = |a: &Leg, b: &Leg| (a.dst, a.heads.end) <= (b.dst, b.heads.start);
+                ensure!(legs.is_sorted_by(ascend), Protocol, "legs overlap or are out of order");
                 let binding = Binding { rank, layout, legs };
                 if binding.legs.is_empty() {
                     return self.open_idle(binding, ends);
@@ -177,6 +192,8 @@ impl Setup {
                 Ok(Heard::Nothing)
             }
             (_, Stage::Answering(binding, _), Frame::Propose { backend, terms }) => {
+                self.proposals += 1;
+                ensure!(self.proposals <= MAX_PROPOSALS, Protocol, "too many proposals");
                 let (reply, path) = match Self::answer(&backend, &terms, &mut ends) {
                     Ok((terms, path)) => (Frame::Accept(terms), Some(path)),
                     Err(why) => (Frame::Reject(why), None),
@@ -231,6 +248,7 @@ impl Setup {
 
     fn propose(&mut self, mut search: Search, ends: Ends) -> Result<Heard> {
         while let Some(backend) = search.untried.pop_front() {
+            search.untried.retain(|&later| later != backend);
             match ends.host.paths.propose(Side::Gen, backend, is_loopback(&ends.peer)) {
                 Err(why) => search.refusals.push(format!("{backend}: {}", why.detail())),
                 Ok(proposal) => {
