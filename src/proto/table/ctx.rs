@@ -132,7 +132,9 @@ impl<R> Core<R> {
 
     /// Ends an id's send before it begins, so that its tickets go stale on every rank.
     pub(super) fn reject(&mut self, id: RequestId, out: &mut Outputs<R>) -> Effect {
-        let admitted = self.check_admission(Side::Ctx, id).is_ok();
+        // It holds no blocks and frees gen's, so a full table does not refuse it.
+        let refusal = self.check_admission(Side::Ctx, id).err();
+        let admitted = refusal.is_none_or(|error| error.cause() == Cause::Busy);
         if admitted {
             let reason = Error::new(Cause::Declined, "ctx rejected the request");
             self.parked.take_declines(id, out);
