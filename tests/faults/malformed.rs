@@ -147,7 +147,15 @@ fn a_segment_smaller_than_its_layout_is_not_mapped() {
     let receive = decode[0].receive(&Ticket::new(&address, 1), FEW);
     let (mut ctx, segment) = (Mock::discovered(&listener), shm::Segment::create(1).unwrap());
     ctx.say(Frame::Directory(vec![Mock::member(&listener, &decode[0])].into()));
-    ctx.say(Frame::Accept(Mock::terms(wire::encode(&vec![segment.locator()]).unwrap())));
+    let terms = Mock::terms(wire::encode(&vec![segment.locator()]).unwrap());
+    loop {
+        match ctx.hear() {
+            Frame::Bind { .. } => {}
+            Frame::Propose { .. } => ctx.say(Frame::Accept(terms.clone())),
+            Frame::ToCtx(ToCtx::Decline(_)) => break,
+            other => panic!("gen went on with {other:?}"),
+        }
+    }
     assert_error(&receive_error(&decode[0], receive), Cause::Incompatible, "not what its layout");
 }
 
