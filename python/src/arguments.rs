@@ -5,11 +5,13 @@ use std::time::Duration;
 
 use kvferry::{Aux, Config, Readiness, Secret};
 use pyo3::exceptions::{PyOverflowError, PyTypeError};
+use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
-use pyo3::types::{PyRange, PyRangeMethods};
+use pyo3::types::{PyList, PyRange, PyRangeMethods};
 
 use crate::error::{Result, invalid};
+use crate::request::Tables;
 
 pub type Object<'py> = Bound<'py, PyAny>;
 
@@ -28,6 +30,30 @@ pub fn named<'py, T: FromPyObjectOwned<'py>>(name: &str, value: &Object<'py>) ->
 
 pub fn field<'py, T: FromPyObjectOwned<'py>>(object: &Object<'py>, name: &str) -> Result<T> {
     named(name, &object.getattr(name)?)
+}
+
+pub fn tables(value: &Object<'_>) -> Result<Tables> {
+    let table = |it: &Object<'_>| plain_table(it).map_or_else(|| named("blocks", it), Ok);
+    named::<Vec<Object<'_>>>("blocks", value)?.iter().map(table).collect()
+}
+
+/// A list of only `int` and `None`. It takes half the time of the general conversion.
+fn plain_table(value: &Object<'_>) -> Option<Vec<Option<u32>>> {
+    let (list, none) = (value.cast_exact::<PyList>().ok()?, value.py().None());
+    let mut table = Vec::with_capacity(list.len());
+    for index in 0..list.len() {
+        // SAFETY: the GIL is held and no Python code runs here, so the list keeps its length and
+        // its items. An exact `int` converts without raising: overflow gives -1.
+        let block = unsafe {
+            match ffi::PyList_GetItem(list.as_ptr(), index as isize) {
+                item if item == none.as_ptr() => None,
+                item if ffi::PyLong_CheckExact(item) == 0 => return None,
+                item => Some(u32::try_from(ffi::PyLong_AsLongAndOverflow(item, &mut 0)).ok()?),
+            }
+        };
+        table.push(block);
+    }
+    Some(table)
 }
 
 /// An infinite or huge time becomes the longest, which kvferry cuts to a year.

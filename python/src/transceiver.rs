@@ -11,7 +11,7 @@ use crate::blocking::interruptibly;
 use crate::error::Result;
 use crate::observe;
 use crate::pool::Pool;
-use crate::request::{Handle, Request, Tables};
+use crate::request::{Handle, Request};
 use crate::team::{Communicator, Gatherer};
 
 fn side(sends: bool) -> Side {
@@ -62,7 +62,7 @@ impl Transceiver {
         streamed: bool,
     ) -> Result<Request> {
         let (py, id, (tokens, tables, timeout, stream)) = (id.py(), named("id", &id)?, terms);
-        let tables: Tables = named("blocks", &tables)?;
+        let tables = arguments::tables(&tables)?;
         let blocks = self.inner.pool().share(named("tokens", &tokens)?, tables.clone())?;
         let mut request = SendRequest::new(id, blocks);
         if let Some(aux) = arguments::aux(aux)? {
@@ -86,7 +86,7 @@ impl Transceiver {
 
     fn receive(&self, py: Python<'_>, ticket: String, terms: Terms<'_>) -> Result<Request> {
         let (tokens, tables, timeout, stream) = terms;
-        let tables: Tables = named("blocks", &tables)?;
+        let tables = arguments::tables(&tables)?;
         let lease = self.inner.pool().claim(named("tokens", &tokens)?, tables.clone())?;
         let mut request = ReceiveRequest::new(ticket.parse()?, lease);
         if let Some(timeout) = arguments::timeout(timeout)? {

@@ -147,6 +147,7 @@ def test_a_spent_handle_raises(ctx):
         ({"blocks": []}, kvferry.InvalidInput, "1 entries, not 0"),
         ({"blocks": [16]}, kvferry.InvalidInput, "no block 16"),
         ({"blocks": [-1]}, kvferry.InvalidInput, "blocks"),
+        ({"blocks": [2**64]}, kvferry.InvalidInput, "blocks"),
         ({"blocks": [0.5]}, TypeError, "blocks"),
         ({"blocks": [[0], [1]]}, kvferry.InvalidInput, "2 block tables"),
         ({"timeout": float("nan")}, kvferry.InvalidInput, "timeout"),
