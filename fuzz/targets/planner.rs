@@ -13,8 +13,9 @@ use kvferry::limits::{MAX_BUFFERS, MAX_HEAD_BYTES};
 use kvferry::{Buffer, Cause, Group, Layout, Lifetime};
 use kvferry_fuzz::Dice;
 
-/// Larger requests are checked and not cut, to keep each run short.
+/// The checks cost legs times spans, so larger requests are not cut into tiles.
 const MOST_SPANS: u32 = 256;
+const MOST_LEGS: usize = 64;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     run(&mut Dice::new(bytes));
@@ -27,6 +28,7 @@ fn run(dice: &mut Dice) -> Option<()> {
     let size = dice.within(1..=4);
     let routed = route(&wanted, dice.within(0..=size - 1), size, &team.iter().collect::<Vec<_>>());
     match &routed {
+        Ok(legs) if legs.iter().any(|it| it.len() > MOST_LEGS) => return None,
         Ok(legs) => assert_one_source(&wanted, &team, legs),
         Err(error) => assert_eq!(error.cause(), Cause::Incompatible),
     }

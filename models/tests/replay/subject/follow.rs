@@ -1,6 +1,6 @@
 //! Does to the product what a step did to the model, and notes what the product then owes.
 
-use kvferry::internals::proto::{Flow, Input, Link, Output, Part, Timer, ToCtx};
+use kvferry::internals::proto::{Decline, Flow, Input, Link, Output, Part, Timer, ToCtx};
 use kvferry::internals::wire::Frame;
 use kvferry::{Cause, Error, Side};
 use kvferry_models::{Act, Action, Call, Ending, Lease, Request, Step};
@@ -16,18 +16,21 @@ impl Subject {
             Act::Crash => drop(self.dead.insert(rank)),
             Act::Restart => self.dead.retain(|it| !self.scenario.team(rank).contains(it)),
             _ if rank != self.rank => {}
-            Act::Locate(_) => drop(self.connect(self.links_to_ctx())),
-            Act::Unreachable(_) => drop(self.connect(None)),
+            Act::Locate(_) => self.connect(self.links_to_ctx()),
+            Act::Unreachable(_) => self.connect(None),
             Act::Dial => {
-                let frame = Frame::ToCtx(ToCtx::Decline(self.owed.declines.pop_front().unwrap()));
-                for link in self.connect(self.links_to_ctx()) {
-                    self.owed.frames.push((link, frame.clone(), Vec::new()));
-                }
+                self.connect(self.links_to_ctx());
+                self.owed.declines.pop_front().unwrap().inspect(|it| self.expect_decline(it));
             }
             Act::Deliver(link) | Act::Break(link) | Act::Notice(link)
                 if !self.peers.has_used(link) =>
             {
-                self.peers.dial(link, self.caller.transceiver.address());
+                // The core hears parked messages in the order of their links' ids.
+                for link in (0..=link).filter(|&it| self.scenario.ends(it)[0] == rank) {
+                    if !self.peers.has_used(link) {
+                        self.peers.dial(link, self.caller.transceiver.address());
+                    }
+                }
             }
             _ => {}
         }
@@ -42,7 +45,7 @@ impl Subject {
         }
     }
 
-    fn connect(&mut self, links: Option<Vec<u8>>) -> Vec<u8> {
+    fn connect(&mut self, links: Option<Vec<u8>>) {
         self.owed.locating = None;
         match &links {
             Some(_) if !self.peers.sockets.is_empty() => {}
@@ -50,7 +53,6 @@ impl Subject {
             None if std::mem::replace(&mut self.owed.refused, true) => {}
             None => self.peers.hang_up(),
         }
-        links.unwrap_or_default()
     }
 
     fn cause(&mut self, act: Act, call: &Call) {
@@ -156,7 +158,10 @@ impl Subject {
     fn expect(&mut self, output: Output<Lease>) {
         match output {
             Output::Locate { attempt, .. } => self.owed.locating = Some(attempt),
-            Output::Decline { decline, .. } => self.owed.declines.push_back(decline),
+            Output::Decline { decline, .. } => {
+                self.expect_decline(&decline);
+                self.owed.declines.push_back(self.peers.sockets.is_empty().then_some(decline));
+            }
             Output::ToCtx(link, message) => self.expect_frame(link, Frame::ToCtx(message)),
             Output::ToGen(link, message) => self.expect_frame(link, Frame::ToGen(message)),
             Output::Open(flow, job) => {
@@ -192,6 +197,13 @@ impl Subject {
             Output::Arm(_) | Output::Disarm(_) => {}
             Output::Sever(..) => unreachable!("the models' peers keep to the protocol"),
         }
+    }
+
+    fn expect_decline(&mut self, decline: &Decline) {
+        let frame = Frame::ToCtx(ToCtx::Decline(decline.clone()));
+        self.owed
+            .frames
+            .extend(self.peers.sockets.keys().map(|&it| (it, frame.clone(), Vec::new())));
     }
 
     fn expect_frame(&mut self, link: Link, frame: Frame) {

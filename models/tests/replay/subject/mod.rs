@@ -74,7 +74,8 @@ struct Owed {
     frames: Vec<(u8, Frame, Vec<u8>)>,
     endings: Vec<Finished<Lease>>,
     locating: Option<Attempt>,
-    declines: VecDeque<Decline>,
+    /// Those that the model has yet to send. Over links that are up, the driver has sent them.
+    declines: VecDeque<Option<Decline>>,
     /// A connection was refused, which fails everything that waited for it.
     refused: bool,
 }
