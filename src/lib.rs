@@ -1,4 +1,19 @@
-//! Moves an LLM's paged KV cache from prefill ranks to decode ranks.
+//! Moves an LLM's paged KV cache from prefill (*ctx*) ranks to decode (*gen*) ranks, and reshards
+//! it on the way.
+//!
+//! Each rank describes its cache as a [`Layout`], puts it in a [`Pool`], and starts a
+//! [`Transceiver`]. Ctx submits a send and gets a [`Ticket`]; gen receives with that ticket.
+//!
+//! A request's state is its type, so blocks cannot be read early, reused in flight or freed twice:
+//!
+//! | | INIT | IN_PROGRESS | COMPLETED | TRANS_ERROR |
+//! |---|---|---|---|---|
+//! | ctx | [`SendRequest`] | [`Sending`], [`Streaming`] | [`Sent`] | [`Failed`] |
+//! | gen | [`ReceiveRequest`] | [`Receiving`] | [`Received`] | [`Failed`] |
+//!
+//! ```
+#![doc = include_str!("../examples/quickstart.rs")]
+//! ```
 // The private modules that `internals` opens are no documented surface.
 #![cfg_attr(feature = "internals", allow(missing_docs))]
 
@@ -73,3 +88,7 @@ mod layouts_page {}
 #[cfg(doctest)]
 #[doc = include_str!("../docs/workflows.md")]
 mod workflows_page {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+mod readme {}
