@@ -171,6 +171,15 @@ impl Group {
 
     /// The tokens of the block at `position` that are still needed.
     pub(crate) fn live_in(&self, position: u32, tokens: u32) -> impl Iterator<Item = Range<u32>> {
+        self.live_among(position..position.saturating_add(1), tokens)
+    }
+
+    /// The same for a run of blocks.
+    pub(crate) fn live_among(
+        &self,
+        positions: Range<u32>,
+        tokens: u32,
+    ) -> impl Iterator<Item = Range<u32>> {
         let end = self.extent(tokens);
         let (sinks, recent) = match self.lifetime {
             Lifetime::Window { tokens: window, sinks } => {
@@ -179,8 +188,8 @@ impl Group {
             }
             Lifetime::Full | Lifetime::Recurrent => (0, 0),
         };
-        let first = position.saturating_mul(self.tokens_per_block);
-        let last = first.saturating_add(self.tokens_per_block);
+        let [first, last] =
+            [positions.start, positions.end].map(|it| it.saturating_mul(self.tokens_per_block));
         [first..sinks.min(last), recent.max(first)..end.min(last)]
             .into_iter()
             .filter(|range| !range.is_empty())

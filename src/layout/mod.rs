@@ -141,9 +141,11 @@ impl Layout {
     /// The tokens that checked tables have room for, less those that a window has dropped.
     pub(crate) fn want(&self, tokens: u32, tables: &Tables) -> Want {
         let ranges = self.groups.iter().zip(tables).map(|(group, table)| {
-            let mut ranges: Vec<Range<u32>> = Vec::new();
-            for (position, _) in (0..).zip(table).filter(|(_, block)| block.is_some()) {
-                for live in group.live_in(position, tokens) {
+            let (mut ranges, mut end) = (Vec::<Range<u32>>::new(), 0);
+            for run in table.chunk_by(|a, b| a.is_some() == b.is_some()) {
+                let start = end;
+                end += run.len() as u32;
+                for live in group.live_among(start..end, tokens).filter(|_| run[0].is_some()) {
                     match ranges.last_mut() {
                         Some(last) if last.end == live.start => last.end = live.end,
                         _ => ranges.push(live),

@@ -11,6 +11,9 @@ use crate::limits::MAX_HEAD_BYTES;
 use crate::proto::{Part, Tables, Want};
 use crate::{Cause, Error, Result};
 
+/// Room is reserved for this many spans at most, since a peer may want few of a request's tokens.
+const TYPICAL_MOST_SPANS: usize = 1 << 14;
+
 /// What one gen rank takes from one ctx rank in one request.
 ///
 /// Both ends cut the same tiles from the same parts, whichever block tables they know. Every
@@ -98,7 +101,8 @@ impl Plan {
         };
         let wanted = &self.want.ranges[class.dst_group];
         let wanted = &wanted[wanted.partition_point(|range| range.end <= within.start)..];
-        let (mut spans, mut before) = (Vec::new(), 0);
+        let blocks = within.len().div_ceil(from.tokens_per_block.min(to.tokens_per_block) as usize);
+        let (mut spans, mut before) = (Vec::with_capacity(blocks.min(TYPICAL_MOST_SPANS)), 0);
         for range in wanted.iter().take_while(|range| range.start < within.end) {
             let (mut position, end) = (range.start.max(within.start), range.end.min(within.end));
             while position < end {
