@@ -227,7 +227,7 @@ impl Transceiver {
     }
 
     /// On gen: tells ctx that this ticket will never be received, which frees its blocks. One
-    /// rank's word is enough.
+    /// rank's word is enough, but no rank of its team may then receive the ticket.
     pub fn decline(&self, ticket: Ticket) {
         self.team.hub().step(Input::Decline(ticket));
     }
