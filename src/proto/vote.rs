@@ -67,8 +67,9 @@ fn rule(votes: &BTreeMap<u32, &Vote>, size: u32) -> Option<Ruling> {
         Stance::Done => None,
         Stance::Failed(error) | Stance::Draining(error) => Some((vote.echo, rank, error)),
     });
+    // A rank that fails ends the send, which makes the ticket stale for a slower one.
     let failure = failures
-        .min_by_key(|&(echo, rank, _)| (echo, rank))
+        .min_by_key(|&(echo, rank, error)| (echo, error.cause() == Cause::StaleTicket, rank))
         .map(|(_, rank, error)| error.clone().at(Origin::Rank(rank)));
     let quiet = votes.values().all(|vote| !matches!(vote.stance, Stance::Draining(_)));
     let (&rank, longest) = votes.iter().max_by_key(|(_, vote)| vote.patience)?;

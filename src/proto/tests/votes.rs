@@ -65,6 +65,15 @@ fn the_lowest_rank_s_own_failure_is_reported() {
 }
 
 #[test]
+fn a_stale_ticket_does_not_hide_the_failure_that_ended_the_send() {
+    let error = Error::new(Cause::StaleTicket, "");
+    let late = copying(0).after([Input::Fail { attempt: FIRST, error }, ended(STREAM, 0)]);
+    let mut team = [late, done(1).after([cancel()])];
+    assert_eq!(round(&mut team), ["-deadline =cancelled+lease"; 2]);
+    assert_eq!(origins(&team), [Origin::Rank(1), Origin::Local]);
+}
+
+#[test]
 fn nothing_local_changes_an_outcome_after_the_vote() {
     let mut team = [done(0), done(1)];
     let cast = ballots(&team);
