@@ -47,6 +47,9 @@ pub struct Launch {
 impl Launch {
     pub fn bind(pool: &Pool, config: &Config) -> Result<Self> {
         let (listener, bound) = config.bind(&config.listen)?;
+        if config.backends.contains(&Backend::Ucx) {
+            ucx::load();
+        }
         let (listener, address) = (TcpListener::from_std(listener), config.advertised(bound)?);
         Ok(Self {
             pool: pool.clone(),

@@ -118,3 +118,11 @@ impl HalfLink {
         Ok(UcxCarrier::new(self.port, token, lanes))
     }
 }
+
+/// Loads the library on this thread. A failure is kept for the link that needs it.
+///
+/// While it loads, UCX moves the program break up and back without malloc's lock, which unmaps
+/// whatever the main heap gained meanwhile. So the driver must not load it beside a busy engine.
+pub fn load() {
+    let _ = Ucp::get();
+}
