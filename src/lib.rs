@@ -14,8 +14,28 @@
 //! ```
 #![doc = include_str!("../examples/quickstart.rs")]
 //! ```
+//!
+//! # Beside another user of cudarc
+//!
+//! cudarc does not compile with two CUDA version features, and kvferry's default feature,
+//! `cuda-12020`, names one. If your build already names a version for cudarc 0.19, depend on kvferry
+//! with `default-features = false`. cudarc must load the driver at run time (`dynamic-loading`).
+//!
+//! # Stability
+//!
+//! Everything documented here is kept, with these exceptions:
+//!
+//! - The serde forms of [`Layout`], its parts and [`Aux`] follow the wire version. Do not store
+//!   them. [`Ticket`] and [`Status`] are meant to be serialised, and `Status` may gain fields.
+//! - Text for people may change: [`Error::detail`], `Debug` output, and the fields of [`Status`]
+//!   that are in words.
+//! - [`limits`] may rise, and [`Histogram`]'s buckets and [`Config`]'s tuning defaults may change.
+//! - The `internals` feature serves this repository's own tests, and promises nothing.
 // The private modules that `internals` opens are no documented surface.
 #![cfg_attr(feature = "internals", allow(missing_docs))]
+
+#[cfg(not(target_os = "linux"))]
+compile_error!("kvferry runs only on Linux");
 
 mod api;
 mod backend;

@@ -1,5 +1,5 @@
 //! Fixed limits. Input beyond one is refused with an error that names it. The limits that can be
-//! changed are fields of [`Config`](crate::Config).
+//! changed are fields of [`Config`](crate::Config). A later release may raise any of these.
 
 /// Tokens in a request.
 pub const MAX_TOKENS: u32 = 1 << 24;
@@ -14,9 +14,12 @@ pub const MAX_HEAD_BYTES: u32 = 1 << 20;
 /// Head ranges that one gen rank takes from one ctx rank.
 pub const MAX_LEGS: usize = 1 << 16;
 /// Ranks in a team.
-pub const MAX_TEAM: u32 = crate::proto::MAX_TEAM;
+pub const MAX_TEAM: u32 = 1024;
+/// Pieces that one send is marked ready in, counting the last. Further marks take effect when
+/// the stream is finished.
+pub const MAX_PARTS: u32 = 1 << 16;
 /// Bytes of a request's [`Aux`](crate::Aux) data, counting four for each token.
-pub const MAX_AUX_BYTES: usize = crate::proto::MAX_AUX_BYTES;
+pub const MAX_AUX_BYTES: usize = 1 << 20;
 /// Bytes in a frame from an authenticated peer.
 pub const MAX_FRAME_BYTES: usize = 32 << 20;
 /// Bytes in a frame before authentication.

@@ -14,11 +14,27 @@ struct State {
 
 /// Holds a transfer back until earlier work on its blocks has finished: the kernels that fill
 /// them on ctx, or those that clear or still read them on gen.
+///
+/// ```
+#[doc = include_str!("api/two_ranks.txt")]
+/// let (readiness, trigger) = Readiness::manual();
+/// let request = SendRequest::new(7, ctx.pool().allocate(100)?).after(readiness);
+/// let sending = ctx.respond_and_send_async(request)?;
+/// let request = ReceiveRequest::new(sending.ticket().clone(), decode.pool().allocate(100)?);
+/// let receiving = decode.request_and_receive_async(request)?;
+/// assert_eq!(receiving.state(), State::InProgress);
+///
+/// trigger.fire();
+/// receiving.wait()?;
+/// # Ok::<(), kvferry::Error>(())
+/// ```
 #[derive(Debug)]
+#[must_use = "it holds nothing back until a request has it"]
 pub struct Readiness(Arc<Mutex<State>>);
 
 /// Fires a [`Readiness`]. Dropping it unfired fails the request.
 #[derive(Debug)]
+#[must_use = "dropping a trigger fails its request"]
 pub struct Trigger(Readiness);
 
 impl Readiness {

@@ -59,7 +59,7 @@ impl Dice<'_> {
         let index = self.within(0..=count.saturating_sub(1));
         Group::new(self.number(1..=64), self.number(1..=9))
             .with_lifetime(window.unwrap_or(Lifetime::Full))
-            .with_stripe(Stripe { index: self.spoil(index), count })
+            .with_stripe(Stripe::new(self.spoil(index), count))
     }
 
     pub fn leg(&mut self) -> Leg {

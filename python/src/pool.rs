@@ -89,7 +89,7 @@ fn group(index: usize, from: &Object<'_>, tensors: &[Tensor]) -> Result<Group> {
             }
         };
     let (index, count) = field(from, "stripe")?;
-    group.stripe = Stripe { index, count };
+    group.stripe = Stripe::new(index, count);
     group.shares_blocks_with = field(from, "shares_blocks_with")?;
     Ok(group)
 }

@@ -79,6 +79,11 @@ impl Sent {
         self.id
     }
 
+    /// The blocks, as they were sent.
+    pub fn blocks(&self) -> &Filled {
+        &self.blocks
+    }
+
     /// Keeps the blocks. Dropping the send instead frees them.
     pub fn into_blocks(self) -> Filled {
         self.blocks

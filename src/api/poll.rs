@@ -6,7 +6,7 @@ use crate::config::FOREVER;
 use crate::{Config, Error, RequestId, Side};
 
 /// How long a poll may block. Every rank of a team should pass the same.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Wait {
     pub(super) at_least: usize,
     bound: Option<Duration>,
@@ -26,6 +26,7 @@ impl Wait {
     }
 
     /// Sets the longest wait.
+    #[must_use]
     pub const fn within(self, bound: Duration) -> Self {
         Self { bound: Some(bound), ..self }
     }

@@ -13,6 +13,23 @@ use crate::{Aux, Lifetime, Readiness, RequestId, Result, Role, Ticket};
 
 /// A send that is marked ready piece by piece, so that gen copies while prefill goes on.
 /// Dropping it cancels it.
+///
+/// ```
+#[doc = include_str!("two_ranks.txt")]
+/// let mut stream = ctx.respond_and_stream(SendRequest::unfilled(7, ctx.pool().allocate(100)?))?;
+/// let request = ReceiveRequest::new(stream.ticket().clone(), decode.pool().allocate(100)?);
+/// let receiving = decode.request_and_receive_async(request)?;
+///
+/// let values = vec![1; 4 * 100 * 64 * 2]; // heads, tokens, head size, bytes
+/// for layer in 0..2 {
+///     stream.write(layer, Role::Key, 0..100, &values)?;
+///     stream.write(layer, Role::Value, 0..100, &values)?;
+///     stream.mark_ready(layer..layer + 1, 100, None);
+/// }
+/// let sending = stream.finish(None, None);
+/// assert_eq!(receiving.wait()?.blocks().read(1, Role::Value)?, values);
+/// # Ok::<(), kvferry::Error>(())
+/// ```
 #[derive(Debug)]
 #[must_use = "dropping a handle cancels its request"]
 pub struct Streaming {
@@ -53,6 +70,10 @@ impl Streaming {
 
     /// Writes some tokens of a buffer, as [`Lease::write`](crate::Lease::write) does. Refused if
     /// they have been marked ready, or if the stream is not of a [`SendRequest::unfilled`](crate::SendRequest::unfilled).
+    ///
+    /// # Errors
+    /// [`BlockInUse`](crate::Cause::BlockInUse) for those refusals, and the errors of
+    /// [`Lease::write`](crate::Lease::write).
     pub fn write(
         &mut self,
         layer: u32,

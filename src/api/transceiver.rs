@@ -30,6 +30,17 @@ use crate::{
 /// Sends and receives one pool's blocks, on a thread of its own. Share it freely between threads.
 ///
 /// Submitting never waits for the network. Dropping it shuts it down.
+///
+/// ```
+/// use kvferry::{Config, Element, Geometry, Memory, Paging, Pool, Shard, Transceiver};
+///
+/// let model = Geometry::attention(2, 4, 64, Element::Bf16);
+/// let pool = Pool::new(model.layout(Shard::WHOLE, Paging::new(64, 16))?, Memory::Host)?;
+/// let rank = Transceiver::new(&pool, Config::default())?;
+/// assert!(rank.address().starts_with("127.0.0.1:"));
+/// rank.shutdown()?;
+/// # Ok::<(), kvferry::Error>(())
+/// ```
 pub struct Transceiver {
     team: Arc<Team>,
     pool: Pool,
@@ -41,6 +52,11 @@ pub struct Transceiver {
 
 impl Transceiver {
     /// Starts a rank that holds its requests whole.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::Cause::InvalidInput) for a setting that is out of range or an
+    /// address that cannot be listened on, and [`Backend`](crate::Cause::Backend) if the operating
+    /// system fails.
     pub fn new(pool: &Pool, config: Config) -> Result<Self> {
         Self::start(pool, config, None)
     }
@@ -49,6 +65,10 @@ impl Transceiver {
     /// team must call this at about the same time.
     ///
     /// A request then completes on all of them or on none. They vote while they poll or wait.
+    ///
+    /// # Errors
+    /// Those of [`new`](Self::new), and [`RankLost`](crate::Cause::RankLost) if the first
+    /// all-gather fails.
     pub fn in_team(pool: &Pool, config: Config, team: impl AllGather + 'static) -> Result<Self> {
         Self::start(pool, config, Some(Box::new(team)))
     }
@@ -92,6 +112,26 @@ impl Transceiver {
     }
 
     /// Offers a request's blocks to whichever gen team asks with its ticket.
+    ///
+    /// # Errors
+    /// A refusal hands the blocks back: [`DuplicateId`](crate::Cause::DuplicateId),
+    /// [`Busy`](crate::Cause::Busy), [`InvalidInput`](crate::Cause::InvalidInput) for another
+    /// pool's blocks or too much aux data, [`RankLate`](crate::Cause::RankLate) for an id that the
+    /// team has given up, or the cause for which the transceiver has stopped. Later failures come
+    /// through the handle.
+    ///
+    /// ```
+    #[doc = include_str!("two_ranks.txt")]
+    /// let sending = ctx.respond_and_send_async(SendRequest::new(7, ctx.pool().allocate(100)?))?;
+    /// let ticket = sending.ticket().to_string(); // for the router
+    ///
+    /// // No gen asks here, so take the blocks back.
+    /// sending.cancel();
+    /// let failed = sending.wait().unwrap_err();
+    /// assert_eq!(failed.error().cause(), Cause::Cancelled);
+    /// assert_eq!(failed.into_blocks().unwrap().tokens(), 100);
+    /// # Ok::<(), kvferry::Error>(())
+    /// ```
     pub fn respond_and_send_async(
         &self,
         mut request: SendRequest,
@@ -106,6 +146,9 @@ impl Transceiver {
     }
 
     /// Opens a send whose layers or tokens are marked ready as prefill produces them.
+    ///
+    /// # Errors
+    /// It refuses as [`respond_and_send_async`](Self::respond_and_send_async) does.
     pub fn respond_and_stream(
         &self,
         mut request: SendRequest,
@@ -141,6 +184,20 @@ impl Transceiver {
     }
 
     /// Starts receiving a ticket's request.
+    ///
+    /// # Errors
+    /// It refuses as [`respond_and_send_async`](Self::respond_and_send_async) does.
+    ///
+    /// ```
+    #[doc = include_str!("two_ranks.txt")]
+    /// let request = ReceiveRequest::new(ctx.ticket(7), decode.pool().allocate(100)?);
+    /// let receiving = decode.request_and_receive_async(request)?;
+    /// let sending = ctx.respond_and_send_async(SendRequest::new(7, ctx.pool().allocate(100)?))?;
+    ///
+    /// assert_eq!(decode.check_gen_transfer_status(Wait::ALL).completed, [7]);
+    /// assert_eq!(receiving.wait()?.blocks().tokens(), 100);
+    /// # Ok::<(), kvferry::Error>(())
+    /// ```
     pub fn request_and_receive_async(
         &self,
         request: ReceiveRequest,
@@ -166,6 +223,9 @@ impl Transceiver {
     /// An id that is already open is refused, and that request is left alone. On every path the
     /// request has left the session table, and no poll reports it. In a team, every rank must
     /// call this, and all get the same outcome.
+    ///
+    /// # Errors
+    /// A refusal or a failed transfer, with any [`Cause`](crate::Cause), and with the lease.
     pub fn request_and_receive_sync(
         &self,
         request: ReceiveRequest,

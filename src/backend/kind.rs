@@ -6,8 +6,8 @@ use std::str::FromStr;
 use crate::Error;
 use crate::error::{error, printable};
 
-/// A way of moving bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize)]
+/// A way of moving bytes. Its `Ord` serves for map keys and says nothing about speed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Backend {

@@ -73,7 +73,7 @@ impl FromStr for Axis {
 /// assert_eq!(layout.buffer(5, Role::Value).unwrap().offset, 1 << 20);
 /// # Ok::<(), kvferry::Error>(())
 /// ```
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct View {
     element: Element,
     /// The length and stride of each axis but the elements'.
@@ -89,6 +89,10 @@ pub struct View {
 impl View {
     /// Names a tensor's axes, in any order. `strides` are in bytes: take them from the tensor,
     /// whose shape does not tell how it lies in memory.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::Cause::InvalidInput) if the three lists differ in length, or an axis
+    /// is empty, repeated or, for elements, not contiguous.
     pub fn new(element: Element, axes: &[Axis], shape: &[u64], strides: &[u64]) -> Result<Self> {
         let (names, lengths, steps) = (axes.len(), shape.len(), strides.len());
         ensure!(
@@ -136,6 +140,7 @@ impl View {
 
     /// Says which of the model's layers, and which roles, lie along those axes. With no role axis,
     /// several roles lie side by side in equal parts of the element axis.
+    #[must_use]
     pub fn holding(
         self,
         layers: impl IntoIterator<Item = u32>,
@@ -148,11 +153,13 @@ impl View {
 
     /// Says which of the model's `total` heads lie along the head axis. A view that has one needs
     /// this, because nothing in a tensor tells a shard from a copy.
+    #[must_use]
     pub fn with_heads(self, heads: Range<u32>, total: u32) -> Self {
         Self { heads: Some((heads, total)), ..self }
     }
 
     /// Says where the first element is. The default is the start of region 0.
+    #[must_use]
     pub fn at(self, region: u32, offset: u64) -> Self {
         Self { region, offset, ..self }
     }

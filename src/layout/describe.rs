@@ -90,6 +90,7 @@ pub enum Lifetime {
 
 /// Context parallelism: a rank holds the blocks at positions `index`, `index + count`, and so on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Stripe {
     /// This rank's place among the stripes.
     pub index: u32,
@@ -101,13 +102,18 @@ impl Stripe {
     /// Every block.
     pub const WHOLE: Self = Self { index: 0, count: 1 };
 
+    /// Stripe `index` of `count`. [`Layout::new`](crate::Layout::new) checks it.
+    pub const fn new(index: u32, count: u32) -> Self {
+        Self { index, count }
+    }
+
     pub(crate) fn holds(self, position: u32) -> bool {
         position % self.count == self.index
     }
 }
 
 /// Layers that share a block table.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Group {
     /// How many blocks the pool has for this group.
@@ -135,16 +141,19 @@ impl Group {
     }
 
     /// Sets [`lifetime`](Self::lifetime).
+    #[must_use]
     pub fn with_lifetime(self, lifetime: Lifetime) -> Self {
         Self { lifetime, ..self }
     }
 
     /// Sets [`stripe`](Self::stripe).
+    #[must_use]
     pub fn with_stripe(self, stripe: Stripe) -> Self {
         Self { stripe, ..self }
     }
 
     /// Sets [`shares_blocks_with`](Self::shares_blocks_with).
+    #[must_use]
     pub fn sharing_blocks_with(self, group: u32) -> Self {
         Self { shares_blocks_with: Some(group), ..self }
     }
@@ -200,7 +209,7 @@ impl Group {
 ///
 /// The `head_dim` elements of a head and token are contiguous, and start at
 /// `offset + block * block_stride + local_head * head_stride + token_in_block * token_stride`.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Buffer {
     /// The layer's number in the whole model, not in this pipeline stage.
@@ -249,21 +258,25 @@ impl Buffer {
     }
 
     /// Says which of the model's `total_heads` this rank holds.
+    #[must_use]
     pub fn with_heads(self, heads: Range<u32>, total_heads: u32) -> Self {
         Self { heads, total_heads, ..self }
     }
 
     /// Sets [`group`](Self::group).
+    #[must_use]
     pub fn in_group(self, group: u32) -> Self {
         Self { group, ..self }
     }
 
     /// Sets [`region`](Self::region) and [`offset`](Self::offset).
+    #[must_use]
     pub fn at(self, region: u32, offset: u64) -> Self {
         Self { region, offset, ..self }
     }
 
     /// Sets the three strides, in bytes.
+    #[must_use]
     pub fn with_strides(self, block: u64, head: u64, token: u64) -> Self {
         Self { block_stride: block, head_stride: head, token_stride: token, ..self }
     }

@@ -8,7 +8,7 @@ use crate::error::{ensure, error};
 use crate::limits::MAX_BUFFERS;
 
 /// One layer's values of one role, across the whole model.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Tensor {
     /// The layer's number.
@@ -32,6 +32,7 @@ impl Tensor {
     }
 
     /// Sets [`lifetime`](Self::lifetime).
+    #[must_use]
     pub fn with_lifetime(self, lifetime: Lifetime) -> Self {
         Self { lifetime, ..self }
     }
@@ -40,7 +41,7 @@ impl Tensor {
 /// A rank's place under tensor, pipeline and context parallelism.
 ///
 /// Under attention DP each DP group is a team of its own, with `tp` 1.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Shard {
     tp: u32,
     pp: u32,
@@ -86,7 +87,7 @@ impl Shard {
 }
 
 /// The order of a block's axes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Order {
     /// Head, token, element.
@@ -97,7 +98,7 @@ pub enum Order {
 }
 
 /// How a pool is cut into blocks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Paging {
     /// Blocks in each layer group that holds tokens.
@@ -117,11 +118,13 @@ impl Paging {
     }
 
     /// Sets [`order`](Self::order).
+    #[must_use]
     pub fn with_order(self, order: Order) -> Self {
         Self { order, ..self }
     }
 
     /// Sets [`slots`](Self::slots).
+    #[must_use]
     pub fn with_slots(self, slots: u32) -> Self {
         Self { slots, ..self }
     }
@@ -137,7 +140,7 @@ impl Paging {
 /// assert_eq!((layout.buffers()[0].layer, layout.buffers()[0].heads.clone()), (16, 4..8));
 /// # Ok::<(), kvferry::Error>(())
 /// ```
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Geometry {
     tensors: Vec<Tensor>,
 }
@@ -166,6 +169,7 @@ impl Geometry {
     }
 
     /// Adds tensors, each in place of any with its layer and role.
+    #[must_use]
     pub fn with(mut self, tensors: impl IntoIterator<Item = Tensor>) -> Self {
         for tensor in tensors {
             let key = |tensor: &Tensor| (tensor.layer, tensor.role);
@@ -189,6 +193,10 @@ impl Geometry {
 
     /// One rank's layout, in a single region. Each buffer is a contiguous array of blocks, and
     /// groups are numbered as their lifetimes first appear on the rank.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::Cause::InvalidInput) for more stages than layers, or a layout that
+    /// [`Layout::new`] refuses.
     pub fn layout(&self, shard: Shard, paging: Paging) -> Result<Layout> {
         let (layers, pp) = (self.layers(), shard.pp);
         ensure!(pp <= layers, InvalidInput, "pp {pp} is more than the model's {layers} layers");

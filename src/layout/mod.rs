@@ -32,7 +32,19 @@ use crate::proto::{Tables, Want};
 /// Where each (layer, role, head, token) that a rank holds lies in its memory.
 ///
 /// Build one from a [`Geometry`], or from [`Group`]s and [`Buffer`]s for memory of any shape.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+///
+/// ```
+/// use kvferry::{Buffer, Element, Group, Layout, Role};
+///
+/// // One layer's keys in 64 token-major blocks of 16 tokens: heads 4 to 7 of 8, 256 bytes each.
+/// let keys = Buffer::new(0, Role::Key, Element::Bf16, 128)
+///     .with_heads(4..8, 8)
+///     .with_strides(16 * 4 * 256, 256, 4 * 256);
+/// let layout = Layout::new(vec![Group::new(64, 16)], vec![keys])?;
+/// assert_eq!(layout.region_sizes(), [1 << 20]);
+/// # Ok::<(), kvferry::Error>(())
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(try_from = "Unchecked")]
 pub struct Layout {
     groups: Vec<Group>,
@@ -57,6 +69,9 @@ impl TryFrom<Unchecked> for Layout {
 
 impl Layout {
     /// Checks each group and buffer, and the [limits](crate::limits).
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::Cause::InvalidInput), which names the group or buffer.
     pub fn new(groups: Vec<Group>, buffers: Vec<Buffer>) -> Result<Self> {
         for (name, count, limit) in
             [("groups", groups.len(), MAX_GROUPS), ("buffers", buffers.len(), MAX_BUFFERS)]
@@ -169,7 +184,7 @@ fn check_group(groups: &[Group], index: usize) -> Result<()> {
     for (field, value, limit) in [
         ("blocks", group.blocks, MAX_BLOCKS),
         ("tokens_per_block", group.tokens_per_block, MAX_TOKENS),
-        ("stripe count", group.stripe.count, crate::proto::MAX_TEAM),
+        ("stripe count", group.stripe.count, crate::limits::MAX_TEAM),
     ] {
         let allowed = (1..=limit).contains(&value);
         ensure!(allowed, InvalidInput, "group {index}: {field} is {value}, not 1 to {limit}");

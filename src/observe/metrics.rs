@@ -11,7 +11,7 @@ const LATENCY_BOUNDS: [f64; 16] = [
 ];
 
 /// Durations, counted in fixed buckets.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Histogram {
     counts: [u64; LATENCY_BOUNDS.len() + 1],
     sum: Duration,
@@ -41,7 +41,7 @@ impl Histogram {
 }
 
 /// The figures of a transceiver's sends, or of its receives.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct SideMetrics {
     /// Requests in progress now.
@@ -59,7 +59,7 @@ pub struct SideMetrics {
 }
 
 /// A snapshot for a metrics exporter. It holds no text from a peer.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Metrics {
     /// The ctx side.

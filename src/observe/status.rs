@@ -8,7 +8,7 @@ use serde::Serialize;
 use crate::{Backend, RequestId, Side};
 
 /// The bytes that one request exchanged with one rank of the other side.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 #[non_exhaustive]
 pub struct Shipment {
     /// The other rank's number in its team.

@@ -61,6 +61,10 @@ impl Lease {
 
     /// Writes one buffer from a dense `[this rank's heads, tokens, head_dim]` array on the host.
     /// Recurrent state has one token. Tokens that this rank does not keep are skipped.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::Cause::InvalidInput) if this rank has no such buffer or `values` has
+    /// another size, and [`Backend`](crate::Cause::Backend) if the GPU fails.
     pub fn write(&mut self, layer: u32, role: Role, values: &[u8]) -> Result<()> {
         // SAFETY: a lease is its blocks' only holder, and it is borrowed alone.
         unsafe { self.0.write(layer, role, None, values) }
@@ -88,6 +92,10 @@ impl Filled {
     }
 
     /// Reads one buffer as [`Lease::write`] takes it. Tokens that this rank does not keep are zeros.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::Cause::InvalidInput) if this rank has no such buffer, and
+    /// [`Backend`](crate::Cause::Backend) if the GPU fails.
     pub fn read(&self, layer: u32, role: Role) -> Result<Vec<u8>> {
         // SAFETY: the ledger gives filled blocks no writer.
         unsafe { self.0.read(layer, role) }

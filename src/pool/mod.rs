@@ -29,11 +29,24 @@ struct Inner {
 /// Blocks come from kvferry's own allocator, through [`allocate`](Self::allocate), or from the
 /// engine's, through [`claim`](Self::claim) and [`share`](Self::share). Either way, a block that
 /// may be written has one holder.
+///
+/// ```
+/// use kvferry::{Cause, Element, Geometry, Memory, Paging, Pool, Shard};
+///
+/// let layout = Geometry::mla(2, 576, Element::Bf16).layout(Shard::WHOLE, Paging::new(8, 16))?;
+/// let pool = Pool::new(layout, Memory::Host)?;
+///
+/// let lease = pool.claim(20, vec![vec![Some(5), Some(2)]])?; // 20 tokens in blocks 5 and 2
+/// assert_eq!(pool.share(16, vec![vec![Some(5)]]).unwrap_err().cause(), Cause::BlockInUse);
+/// drop(lease);
+/// assert_eq!(pool.usage().held, 0);
+/// # Ok::<(), kvferry::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Pool(Arc<Inner>);
 
 /// How many of a pool's blocks are held, over all its groups.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Serialize)]
 #[non_exhaustive]
 pub struct Usage {
     /// All blocks.
@@ -44,6 +57,9 @@ pub struct Usage {
 
 impl Pool {
     /// Allocates zeroed memory for a layout.
+    ///
+    /// # Errors
+    /// Those of [`Region::allocate`] and [`from_regions`](Self::from_regions).
     pub fn new(layout: Layout, memory: Memory) -> Result<Self> {
         let sizes = layout.region_sizes().into_iter();
         let regions = sizes.map(|bytes| Region::allocate(memory, bytes.max(1)));
@@ -51,6 +67,10 @@ impl Pool {
     }
 
     /// Lays a layout over existing memory, which is all on the host or all on one GPU.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::Cause::InvalidInput) if regions are missing, too small, mixed or
+    /// overlapping, or if two values of the layout share a byte.
     pub fn from_regions(layout: Layout, regions: Vec<Region>) -> Result<Self> {
         let sizes = layout.region_sizes();
         let (have, need) = (regions.len(), sizes.len());
@@ -85,11 +105,19 @@ impl Pool {
     }
 
     /// Takes free blocks for a request of `tokens` tokens.
+    ///
+    /// # Errors
+    /// [`OutOfBlocks`](crate::Cause::OutOfBlocks), or [`InvalidInput`](crate::Cause::InvalidInput)
+    /// for no tokens or too many. It then takes no block.
     pub fn allocate(&self, tokens: u32) -> Result<Lease> {
         self.allocate_after(0, tokens)
     }
 
     /// Takes free blocks for a request whose first `cached` tokens this rank already has.
+    ///
+    /// # Errors
+    /// Those of [`allocate`](Self::allocate), and [`InvalidInput`](crate::Cause::InvalidInput) if
+    /// `cached` exceeds `tokens`.
     pub fn allocate_after(&self, cached: u32, tokens: u32) -> Result<Lease> {
         check_tokens(tokens)?;
         ensure!(cached <= tokens, InvalidInput, "{cached} cached tokens of {tokens}");
@@ -101,11 +129,19 @@ impl Pool {
     ///
     /// `tables` has, for each group, an entry for each of its [positions](crate::Group::positions).
     /// `None` says that this rank does not want that block.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::Cause::InvalidInput) if the tables do not fit the layout, and
+    /// [`BlockInUse`](crate::Cause::BlockInUse) if a block is held. It then takes no block.
     pub fn claim(&self, tokens: u32, tables: Vec<Vec<Option<u32>>>) -> Result<Lease> {
         self.hold(tokens, tables, Access::Write).map(Lease)
     }
 
     /// Takes blocks that the engine has filled, to be sent. Other sends may hold them too.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::Cause::InvalidInput) if the tables do not fit the layout, and
+    /// [`BlockInUse`](crate::Cause::BlockInUse) if a block may be written. It then takes no block.
     pub fn share(&self, tokens: u32, tables: Vec<Vec<Option<u32>>>) -> Result<Filled> {
         self.hold(tokens, tables, Access::Read).map(Filled)
     }

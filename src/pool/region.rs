@@ -37,6 +37,11 @@ fn open(memory: Memory) -> Result<Option<Arc<Device>>> {
 
 impl Region {
     /// Allocates zeroed memory that peers on this host can map.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::Cause::InvalidInput) for no bytes or more than the host has,
+    /// [`Unavailable`](crate::Cause::Unavailable) without that GPU, and
+    /// [`Backend`](crate::Cause::Backend) if the system cannot give the memory.
     pub fn allocate(memory: Memory, bytes: u64) -> Result<Self> {
         ensure!(bytes > 0, InvalidInput, "a region cannot be empty");
         let Some(device) = open(memory)? else {
@@ -58,6 +63,10 @@ impl Region {
     /// The memory must be valid for reads and writes until `owner` is dropped, and in no other
     /// region. The engine must not write a block that a send may read, nor touch one that a
     /// receive may write: from the request's readiness event until its lease comes back.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::Cause::InvalidInput) for a range that is null, empty or not on that
+    /// GPU, and [`Unavailable`](crate::Cause::Unavailable) without the GPU.
     pub unsafe fn from_raw(
         memory: Memory,
         address: *mut u8,

@@ -33,11 +33,4 @@ pub use table::{Core, Setup};
 pub use ticket::{Issue, Ticket};
 pub use vote::{Ballot, Call, Patience, Stance, Vote};
 
-/// Most parts that one send may be marked ready in.
-pub const MAX_PARTS: u32 = 1 << 16;
-
-/// Most bytes of a request's aux data.
-pub const MAX_AUX_BYTES: usize = 1 << 20;
-
-/// Most ranks in a team.
-pub const MAX_TEAM: u32 = 1024;
+pub use crate::limits::{MAX_AUX_BYTES, MAX_PARTS, MAX_TEAM};

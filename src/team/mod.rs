@@ -15,6 +15,32 @@ pub use tcp::{Rendezvous, TcpAllGather};
 /// one DP group of it under attention DP. Give kvferry a communicator that nothing else uses.
 /// Calls never overlap. They come from the threads that poll or [`wait`](crate::Receiving::wait),
 /// and from a helper thread while a handle is awaited or waited on with a timeout.
+///
+/// ```
+/// use kvferry::*;
+/// use std::time::Duration;
+///
+/// /// A team of one. An engine would call its MPI or Gloo communicator.
+/// struct Alone;
+///
+/// impl AllGather for Alone {
+///     fn rank(&self) -> u32 { 0 }
+///     fn size(&self) -> u32 { 1 }
+///     fn all_gather(
+///         &mut self,
+///         value: &[u8],
+///         _: Duration,
+///     ) -> Result<Vec<Vec<u8>>, Box<dyn std::error::Error + Send + Sync>> {
+///         Ok(vec![value.to_vec()])
+///     }
+/// }
+///
+/// let layout = Geometry::mla(2, 576, Element::Bf16).layout(Shard::WHOLE, Paging::new(8, 16))?;
+/// let team: Box<dyn AllGather> = Box::new(Alone); // boxed, if it is chosen at run time
+/// let rank = Transceiver::in_team(&Pool::new(layout, Memory::Host)?, Config::default(), team)?;
+/// assert!(rank.check_gen_transfer_status(Wait::NONE).completed.is_empty());
+/// # Ok::<(), kvferry::Error>(())
+/// ```
 pub trait AllGather: Send {
     /// This rank's number in the team, from 0.
     fn rank(&self) -> u32;
@@ -29,6 +55,24 @@ pub trait AllGather: Send {
         value: &[u8],
         timeout: Duration,
     ) -> Result<Vec<Vec<u8>>, Box<dyn std::error::Error + Send + Sync>>;
+}
+
+impl<T: AllGather + ?Sized> AllGather for Box<T> {
+    fn rank(&self) -> u32 {
+        (**self).rank()
+    }
+
+    fn size(&self) -> u32 {
+        (**self).size()
+    }
+
+    fn all_gather(
+        &mut self,
+        value: &[u8],
+        timeout: Duration,
+    ) -> Result<Vec<Vec<u8>>, Box<dyn std::error::Error + Send + Sync>> {
+        (**self).all_gather(value, timeout)
+    }
 }
 
 /// Gathers a value of each rank's.

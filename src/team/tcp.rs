@@ -208,6 +208,10 @@ fn check_seat(rank: u32, size: u32) -> Result<()> {
 impl TcpAllGather {
     /// Joins the team that meets at `host:port`. Rank 0 listens there, and the others keep trying
     /// to reach it for at most the agreement timeout.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::Cause::InvalidInput) for a bad rank, size, address or setting, and
+    /// another cause if the team does not meet in time or shares no secret.
     pub fn join(address: &str, rank: u32, size: u32, config: &Config) -> Result<Self> {
         config.validate()?;
         check_seat(rank, size)?;
