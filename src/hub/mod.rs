@@ -4,6 +4,7 @@
 //! output is queued for the driver.
 #![forbid(unsafe_code)]
 
+mod mail;
 #[cfg(all(test, kvferry_loom))]
 mod races;
 mod state;
@@ -13,7 +14,8 @@ use std::sync::atomic::Ordering;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-pub use state::{Ending, InFlight, Report, State, Work};
+pub use mail::{InFlight, Report, Work};
+pub use state::{Ending, State};
 
 use crate::Config;
 use crate::proto::{Input, Seat};

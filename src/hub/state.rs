@@ -1,60 +1,22 @@
 //! The core, and the slots in which its final states wait for their handles.
 
+mod snapshots;
+
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
+use super::{InFlight, Report, Work};
 use crate::config::FOREVER;
 use crate::limits::TICKET_HISTORY;
-use crate::observe::{LinkStatus, Metrics, RequestStatus, Shipment, Status};
+use crate::observe::{LinkStatus, Metrics, Shipment};
 use crate::pool::Hold;
 use crate::proto::{
     Attempt, Aux, Core, Finished, Input, Output, RequestId, Seat, Setup, Side, Stage, Submission,
     Timer,
 };
 use crate::{Cause, Config, Error, Readiness, Result};
-
-/// Blocks that the core holds. Only the core's own outputs give them back: one that is merely
-/// dropped may still be under a copy, so it keeps its blocks and their memory for good.
-#[derive(Debug)]
-pub struct InFlight(Option<Arc<Hold>>);
-
-impl InFlight {
-    fn into_quiet(mut self) -> Option<Arc<Hold>> {
-        self.0.take()
-    }
-}
-
-impl Drop for InFlight {
-    fn drop(&mut self) {
-        std::mem::forget(self.0.take());
-    }
-}
-
-/// For the driver, in order.
-#[derive(Debug)]
-pub enum Work {
-    /// Any output but those that the hub handles: `Arm`, `Finished` and `Release`.
-    Core(Output<InFlight>),
-    Arm(Timer, Instant),
-    /// Apply the input after this event, and after the attempt's earlier ones.
-    Gate(Attempt, Option<Readiness>, Input),
-    /// Close every link and end the thread, once no request is open.
-    Exit,
-    /// Let a timer expire now, if it is armed.
-    #[cfg(feature = "internals")]
-    Ring(Timer),
-}
-
-/// From the driver, in order.
-#[derive(Debug)]
-pub enum Report {
-    Input(Input),
-    Moved(Attempt, Shipment),
-    LinkUp(u64, LinkStatus),
-    Closed(u64, Cause),
-}
 
 /// A request's final state, with all that its handle gets.
 #[derive(Debug)]
@@ -350,35 +312,6 @@ impl State {
     pub(super) fn is_empty(&self) -> bool {
         let reported = self.unreported.iter().all(BTreeSet::is_empty);
         self.slots.is_empty() && self.awaited.is_empty() && reported && self.waiters == 0
-    }
-
-    fn quarantined(&self) -> impl Iterator<Item = (u32, u32)> {
-        self.core.quarantined().flat_map(|lease| &lease.0).flat_map(|hold| hold.blocks())
-    }
-
-    pub fn status(&self) -> Status {
-        let requests = self.core.open_requests().map(|open| RequestStatus {
-            id: open.id,
-            side: open.side,
-            age: self.slots.get(&open.attempt).map_or(Duration::ZERO, |it| it.submitted.elapsed()),
-            waits_for: open.describe(),
-        });
-        Status {
-            stopped: self.core.stopped().map(Error::to_string),
-            requests: requests.collect(),
-            links: self.links.values().cloned().collect(),
-            quarantined: self.quarantined().collect(),
-        }
-    }
-
-    /// Everything but the pool's usage.
-    pub fn metrics(&self) -> Metrics {
-        Metrics {
-            quarantined_blocks: self.quarantined().count() as u64,
-            unclaimed: self.core.parked() as u64,
-            links: self.links.len() as u64,
-            ..self.metrics.clone()
-        }
     }
 }
 
