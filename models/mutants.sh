@@ -6,11 +6,13 @@ root=$(cd "$(dirname "$0")/.." && pwd)
 crate=$root/target/mutants
 mkdir -p "$crate/src"
 rm -rf "$crate/src/proto"
-cp -R "$root/src/proto" "$root/src/error.rs" "$crate/src"
+cp -R "$root/src/proto" "$root/src/bounded.rs" "$root/src/error.rs" "$root/src/limits.rs" "$crate/src"
 cp "$root/Cargo.lock" "$root/PROTOCOL.md" "$crate"
 cat > "$crate/src/lib.rs" <<'END'
 #![allow(unused)]
+mod bounded;
 mod error;
+mod limits;
 mod proto;
 use error::{Cause, Error, Origin};
 END
