@@ -9,6 +9,7 @@ mod mail;
 mod races;
 mod state;
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::PoisonError;
 use std::sync::atomic::Ordering;
 use std::task::Waker;
@@ -73,8 +74,11 @@ impl Hub {
         if wake_waiters {
             self.changed.notify_all();
         }
-        tasks.into_iter().for_each(Waker::wake);
-        drop(discarded);
+        // Wakers are the caller's code. One's panic must stop neither the driver nor other wakes.
+        for task in tasks {
+            let _ = catch_unwind(AssertUnwindSafe(|| task.wake()));
+        }
+        let _ = catch_unwind(AssertUnwindSafe(|| drop(discarded)));
         result
     }
 

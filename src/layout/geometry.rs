@@ -200,6 +200,8 @@ impl Geometry {
     pub fn layout(&self, shard: Shard, paging: Paging) -> Result<Layout> {
         let (layers, pp) = (self.layers(), shard.pp);
         ensure!(pp <= layers, InvalidInput, "pp {pp} is more than the model's {layers} layers");
+        let numbered = self.tensors.iter().all(|tensor| tensor.layer < layers);
+        ensure!(numbered, InvalidInput, "the layer number {layers} is too large");
         let count = self.tensors.len();
         ensure!(
             count <= MAX_BUFFERS,

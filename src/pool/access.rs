@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::Hold;
+use super::region::zeros;
 use crate::backend::host;
 use crate::error::{ensure, error};
 use crate::layout::{Buffer, End, Lane, Place, Span, Tile};
@@ -64,13 +65,13 @@ impl Hold {
     /// Nothing may write the blocks meanwhile.
     pub unsafe fn read(&self, layer: u32, role: Role) -> Result<Vec<u8>> {
         let selection = self.select(layer, role, None)?;
-        let mut packed = vec![0; selection.tile.bytes() as usize];
+        let mut packed = zeros(selection.tile.bytes() as usize)?;
         // SAFETY: `packed` has the tile's size, and the caller rules out writers.
         unsafe { self.exchange(selection.tile.clone(), End::Dst, packed.as_mut_ptr() as u64) }?;
         if selection.is_dense() {
             return Ok(packed);
         }
-        let (mut values, mut rest) = (vec![0; selection.dense_bytes()], &packed[..]);
+        let (mut values, mut rest) = (zeros(selection.dense_bytes())?, &packed[..]);
         for range in selection.stretches() {
             let (stretch, later) = rest.split_at(range.len());
             values[range].copy_from_slice(stretch);

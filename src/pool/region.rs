@@ -1,12 +1,14 @@
 //! One stretch of host or device memory, and whatever keeps it alive.
 
+use std::alloc::{Layout, alloc_zeroed};
 use std::any::Any;
+use std::ptr::NonNull;
 use std::sync::Arc;
 
 use crate::Result;
 use crate::backend::cuda::Device;
 use crate::backend::shm::{Locator, Segment};
-use crate::error::ensure;
+use crate::error::{ensure, error};
 
 /// A kind of memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -33,6 +35,19 @@ fn open(memory: Memory) -> Result<Option<Arc<Device>>> {
         Memory::Host => Ok(None),
         Memory::Cuda(ordinal) => Device::open(ordinal).map(Some),
     }
+}
+
+/// An array of a size that the caller chose. `vec!` would abort the process if it is too large.
+pub(super) fn zeros(bytes: usize) -> Result<Vec<u8>> {
+    let refused = || error!(Backend, "cannot allocate {bytes} bytes of host memory");
+    if bytes == 0 {
+        return Ok(Vec::new());
+    }
+    let layout = Layout::array::<u8>(bytes).map_err(|_| refused())?;
+    // SAFETY: the layout is not empty.
+    let first = NonNull::new(unsafe { alloc_zeroed(layout) }).ok_or_else(refused)?;
+    // SAFETY: the global allocator has just given these bytes, all set, with a vector's layout.
+    Ok(unsafe { Vec::from_raw_parts(first.as_ptr(), bytes, bytes) })
 }
 
 impl Region {
@@ -113,7 +128,7 @@ impl Region {
     /// # Safety
     /// Nothing may write the region meanwhile.
     pub(super) unsafe fn to_vec(&self) -> Result<Vec<u8>> {
-        let mut copy = vec![0; self.bytes as usize];
+        let mut copy = zeros(self.bytes as usize)?;
         // SAFETY: the region is valid for its size, and the caller rules out writers.
         unsafe {
             match &self.device {

@@ -69,7 +69,11 @@ impl Wire {
     fn send(&self, frame: &Frame, until: Instant) -> Result<()> {
         let mut bytes = Vec::new();
         wire::append_frame(frame, &mut bytes)?;
-        Until(&self.0, until).write_all(&bytes).map_err(broken)
+        self.write(&bytes, until)
+    }
+
+    fn write(&self, bytes: &[u8], until: Instant) -> Result<()> {
+        Until(&self.0, until).write_all(bytes).map_err(broken)
     }
 
     fn receive(&self, limit: usize, until: Instant) -> Result<Frame> {
@@ -241,15 +245,16 @@ impl TcpAllGather {
         for (rank, wire) in (1..).zip(&self.wires) {
             values.extend(wire.gathered(until).map_err(blame(rank))?.pop());
         }
+        let mut result = Vec::new();
+        wire::append_frame(&Frame::Gather(values.clone()), &mut result)?;
         // A rank that has given up on this round has failed its requests, so its value is void.
         for (rank, wire) in (1..).zip(&self.wires) {
             wire.check_open().map_err(blame(rank))?;
         }
-        let frame = Frame::Gather(values.clone());
         // Once one rank may have the result, all that are alive must get it. A dead one is found
         // in the next round.
         let until = until.max(Instant::now() + GRACE);
-        self.wires.iter().for_each(|wire| drop(wire.send(&frame, until)));
+        self.wires.iter().for_each(|wire| drop(wire.write(&result, until)));
         Ok(values)
     }
 }
