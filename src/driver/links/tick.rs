@@ -53,6 +53,12 @@ impl Links {
             peer.heard = now;
         }
         ensure!(within(peer.heard, 1), PeerLost, "the peer was silent for {timeout:?}");
+        // Heartbeats say nothing of a carrier that has a path of its own.
+        ensure!(
+            self.mover.age_strays(id) <= TICKS_PER_TIMEOUT,
+            PeerLost,
+            "a failed request's chunk did not end within {timeout:?}"
+        );
         if peer.retired.is_some_and(|since| now - since > 1) && !self.mover.has_flows(id) {
             return Err(error!(ShutDown, "the link is no longer needed"));
         }

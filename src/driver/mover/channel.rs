@@ -93,6 +93,17 @@ impl Channel {
         self.chunks.values().any(|chunk| chunk.owner == Some(attempt) && chunk.is_with_carrier())
     }
 
+    /// Counts a tick against each chunk that a failed request has left with the carrier, and
+    /// returns the oldest one's age. No request waits for these, but they fill window and staging.
+    pub fn age_strays(&mut self) -> u32 {
+        let strays =
+            self.chunks.values_mut().filter(|it| it.owner.is_none() && it.is_with_carrier());
+        strays.fold(0, |oldest, chunk| {
+            chunk.stray_ticks += 1;
+            oldest.max(chunk.stray_ticks)
+        })
+    }
+
     pub fn open(&mut self, attempt: Attempt, job: Job) {
         self.flows.insert(attempt, FlowState::new(job, self.closed.clone()));
     }

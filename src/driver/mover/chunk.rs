@@ -24,6 +24,8 @@ pub struct Chunk {
     steps: Vec<Step>,
     /// The step that a back end is running.
     pub running: Option<Step>,
+    /// The ticks that it has spent with the carrier since it lost its owner.
+    pub stray_ticks: u32,
 }
 
 impl Chunk {
@@ -57,7 +59,16 @@ impl Chunk {
             Side::Gen => [carried.then_some(Step::Receive), copy, digest],
         };
         let steps = steps.into_iter().flatten().rev().collect();
-        Ok(Self { owner: Some(owner), label, tile, bytes, staged, steps, running: None })
+        Ok(Self {
+            owner: Some(owner),
+            label,
+            tile,
+            bytes,
+            staged,
+            steps,
+            running: None,
+            stray_ticks: 0,
+        })
     }
 
     pub fn next_step(&self) -> Option<Step> {

@@ -3,6 +3,8 @@
 mod channel;
 mod chunk;
 mod flow;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -119,6 +121,11 @@ impl Mover {
     /// The links on which a halted request's chunks wait for a carrier.
     pub fn stuck_links(&self, attempt: Attempt) -> Vec<u64> {
         self.channels.iter().filter(|(_, it)| it.carries(attempt)).map(|(&link, _)| link).collect()
+    }
+
+    /// As [`Channel::age_strays`].
+    pub fn age_strays(&mut self, link: u64) -> u32 {
+        self.channels.get_mut(&link).map_or(0, Channel::age_strays)
     }
 
     /// Whether no back end touches any memory.
