@@ -26,7 +26,7 @@ class Config:
         drain_timeout: How long a failed request waits for its own copies to stop before its
             blocks go to quarantine. Default 5.
         agreement_timeout: How long one all-gather waits for the team's other ranks. Default 60.
-        spin: How long a thread polls before it sleeps. Default 0.001 with 8 cores, else 0.
+        spin: How long a thread polls before it sleeps. Default 0.001 with 8 cores, else 1e-4.
         checksums: Compare checksums of ctx's pool and gen's.
         staging_bytes: The most scratch memory. At least 64 MiB; default 256 MiB.
         gpu_share: The share of the GPU's multiprocessors that copies may use. Default 1.

@@ -23,7 +23,7 @@ const HOST_CHUNK: u64 = 256 << 10;
 /// One kernel's work through a mapping: enough to hide its launch, and no long wait for others.
 const DEVICE_TILE: u64 = 512 << 20;
 
-/// A link has at most three chunks in staging, so one stalled peer leaves room for the others.
+/// A link has at most three large chunks in staging, so one stalled peer leaves room for the others.
 const CHUNKS_PER_ARENA: u64 = 4;
 
 const LARGEST_CHUNK: u64 = 1 << 30;
@@ -56,6 +56,12 @@ impl Path {
         tile_bytes: 1,
         may_go_direct: false,
     };
+
+    /// Another tile may start while fewer bytes than this are in flight: three large tiles, or
+    /// enough small ones to cover a rendezvous.
+    pub fn window(&self) -> u64 {
+        (2 * self.tile_bytes + 1).max(8 * HOST_CHUNK)
+    }
 
     pub fn describe(&self) -> String {
         match &self.way {

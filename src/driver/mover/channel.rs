@@ -255,8 +255,7 @@ impl Channel {
 
     /// Starts the tile that has waited longest. Returns false if there is none, or no room.
     fn start_blocked(&mut self, tools: &mut Tools) -> bool {
-        let has_room =
-            self.chunks.len() < MAX_CHUNKS && self.bytes_in_flight <= 2 * self.path.tile_bytes;
+        let has_room = self.chunks.len() < MAX_CHUNKS && self.bytes_in_flight < self.path.window();
         let Some(&attempt) = self.blocked.front().filter(|_| has_room) else { return false };
         let flow = self.flows.get_mut(&attempt).filter(|flow| !flow.has_failed());
         if let Some(tile) = flow.and_then(|flow| flow.put_back.take())
