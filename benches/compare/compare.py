@@ -87,6 +87,7 @@ def main() -> None:
     parser.add_argument("--kvferry", default="target/release/kvferry")
     parser.add_argument("--gpu", action="store_true")
     parser.add_argument("--backends", nargs="*", help="default: cuda, or shm ucx tcp")
+    parser.add_argument("--fragments", type=int, nargs="*", default=[256, 4 * KIB, 32 * KIB, MIB])
     parser.add_argument("--tokens", type=int, nargs="*", default=[128, 2048])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--runs", type=int, default=5, help="timed runs in each turn")
@@ -102,7 +103,7 @@ def main() -> None:
             sys.exit("Mooncake listens on every address: use a network namespace with only lo")
         total, backends = 256 * MIB, args.backends or ["shm", "ucx", "tcp"]
         peers = [Peer("nixl", False, total, 1 << 16), Peer("mooncake", False, total, 1 << 13)]
-    cases = [plain(fragment, total) for fragment in (256, 4 * KIB, 32 * KIB, MIB)]
+    cases = [plain(fragment, total) for fragment in args.fragments]
     cases += [case for tokens in args.tokens for case in models(tokens)]
     results: dict[str, dict[str, list[float]]] = {}
     for case in cases:
