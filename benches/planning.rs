@@ -40,7 +40,7 @@ fn main() -> Outcome {
         for pairing in &pairings {
             let mut plan =
                 Plan::new(pairing.clone(), want.clone(), Some(src.clone()), Some(dst.clone()))?;
-            let mut tiles = plan.advance(&Part::ALL)?;
+            let mut tiles = plan.advance([&Part::ALL])?;
             bytes +=
                 std::iter::from_fn(|| tiles.cut(512 << 20)).map(|tile| tile.bytes()).sum::<u64>();
         }

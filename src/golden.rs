@@ -152,7 +152,8 @@ fn chunks_and_digests_follow_the_specification() {
     let pairing = Pairing::new((from, &[pool.as_ptr() as u64]), (to, &[]), &legs).unwrap();
     let want = Want { tokens: 7, ranges: vec![std::iter::once(0..7).collect()] };
     let mut plan = Plan::new(pairing.into(), want.into(), None, None).unwrap();
-    let (mut tiles, mut chunks, mut digest) = (plan.advance(&Part::ALL).unwrap(), Vec::new(), 0u64);
+    let (mut tiles, mut chunks, mut digest) =
+        (plan.advance([&Part::ALL]).unwrap(), Vec::new(), 0u64);
     while let Some(tile) = tiles.cut(60) {
         let starts: Vec<_> = tile.spans().iter().map(|span| span.position).collect();
         chunks.push((tile.lanes()[0].number, starts, tile.bytes()));

@@ -167,7 +167,7 @@ impl Transfer {
             return None;
         }
         for part in parts {
-            let advanced = plan.advance(part);
+            let advanced = plan.advance([part]);
             let mut tiles = advanced.inspect_err(|it| assert_eq!(it.cause(), Cause::Gap)).ok()?;
             let mut left = tiles.bytes();
             while let Some(tile) = tiles.cut(limit) {

@@ -108,7 +108,7 @@ impl Stripe {
     }
 
     pub(crate) fn holds(self, position: u32) -> bool {
-        position % self.count == self.index
+        self.count == 1 || position % self.count == self.index
     }
 }
 

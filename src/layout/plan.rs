@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::route::Class;
-use super::{Lane, Lifetime, Pairing, Span, Tile, check_tokens};
+use super::{Group, Lane, Lifetime, Pairing, Span, Tile, check_tokens};
 use crate::error::{ensure, error};
 use crate::limits::MAX_HEAD_BYTES;
 use crate::proto::{Part, Tables, Want};
@@ -57,27 +57,31 @@ impl Plan {
         Ok(Self { pairing, want, src, dst, marks })
     }
 
-    /// Plans what `part` adds to the earlier parts.
-    pub fn advance(&mut self, part: &Part) -> Result<Tiles> {
+    /// Plans what `parts` add to the earlier parts, as if they were one.
+    pub fn advance<'a>(
+        &mut self,
+        parts: impl IntoIterator<Item = &'a Part> + Clone,
+    ) -> Result<Tiles> {
         let mut batches = VecDeque::new();
         let pairing = self.pairing.clone();
         for (index, class) in pairing.classes.iter().enumerate() {
-            let ready = match pairing.dst.groups()[class.dst_group].lifetime {
+            let ready = |part: &Part| match pairing.dst.groups()[class.dst_group].lifetime {
                 // State is final only once the layer has seen every token.
                 Lifetime::Recurrent => u32::from(part.tokens >= self.want.tokens),
                 Lifetime::Full | Lifetime::Window { .. } => part.tokens.min(self.want.tokens),
             };
-            let mut by_mark: BTreeMap<u32, (u32, Vec<Lane>)> = BTreeMap::new();
+            let mut by_tokens: BTreeMap<(u32, u32), (u32, Vec<Lane>)> = BTreeMap::new();
             for (&(layer, lane), mark) in class.lanes.iter().zip(&mut self.marks[index]) {
-                if part.layers.contains(&layer) && *mark < ready {
-                    let from = std::mem::replace(mark, ready);
-                    by_mark.entry(from).or_insert((layer, Vec::new())).1.push(lane);
+                let naming = parts.clone().into_iter().filter(|part| part.layers.contains(&layer));
+                if let Some(to) = naming.map(ready).max().filter(|to| *mark < *to) {
+                    let from = std::mem::replace(mark, to);
+                    by_tokens.entry((from, to)).or_insert((layer, Vec::new())).1.push(lane);
                 }
             }
-            for (from, (layer, lanes)) in by_mark {
+            for ((from, to), (layer, lanes)) in by_tokens {
                 let widest = lanes.iter().map(Lane::token_bytes).max().unwrap_or(1);
                 let longest = (u64::from(MAX_HEAD_BYTES) / widest) as u32;
-                let spans = self.spans(class, layer, from..ready, longest)?;
+                let spans = self.spans(class, layer, from..to, longest)?;
                 if !spans.is_empty() {
                     batches.push_back(Batch { lanes, spans: spans.into() });
                 }
@@ -96,41 +100,32 @@ impl Plan {
     ) -> Result<Vec<Span>> {
         let from = &self.pairing.src.groups()[class.src_group];
         let to = &self.pairing.dst.groups()[class.dst_group];
-        let block = |tables: &Option<Arc<Tables>>, group: usize, position: u32| {
-            tables.as_ref().map_or(Some(0), |tables| tables[group][position as usize])
-        };
+        let mut src = Walk::new(from, self.src.as_ref().map(|tables| &tables[class.src_group][..]));
+        let mut dst = Walk::new(to, self.dst.as_ref().map(|tables| &tables[class.dst_group][..]));
         let wanted = &self.want.ranges[class.dst_group];
         let wanted = &wanted[wanted.partition_point(|range| range.end <= within.start)..];
         let blocks = within.len().div_ceil(from.tokens_per_block.min(to.tokens_per_block) as usize);
         let (mut spans, mut before) = (Vec::with_capacity(blocks.min(TYPICAL_MOST_SPANS)), 0);
         for range in wanted.iter().take_while(|range| range.start < within.end) {
             let (mut position, end) = (range.start.max(within.start), range.end.min(within.end));
+            src.seek(position);
+            dst.seek(position);
             while position < end {
-                let (src_at, src_token) =
-                    (position / from.tokens_per_block, position % from.tokens_per_block);
-                let (dst_at, dst_token) =
-                    (position / to.tokens_per_block, position % to.tokens_per_block);
-                let room = (from.tokens_per_block - src_token).min(to.tokens_per_block - dst_token);
-                let tokens = room.min(end - position).min(longest);
-                if from.stripe.holds(src_at) {
-                    let gap = |side| {
-                        let tokens = position..position + tokens;
-                        error!(Gap, "{side} has no block for tokens {tokens:?} of layer {layer}")
-                    };
-                    let src_block =
-                        block(&self.src, class.src_group, src_at).ok_or_else(|| gap("ctx"))?;
-                    let dst_block =
-                        block(&self.dst, class.dst_group, dst_at).ok_or_else(|| gap("gen"))?;
-                    if !matches!(from.lifetime, Lifetime::Full) {
+                let tokens = src.room().min(dst.room()).min(end - position).min(longest);
+                if from.stripe.holds(src.index) {
+                    let cut = position..position + tokens;
+                    let Some(src_block) = src.block() else { return Err(gap("ctx", cut, layer)) };
+                    let Some(dst_block) = dst.block() else { return Err(gap("gen", cut, layer)) };
+                    if from.lifetime != Lifetime::Full {
                         // A held block may still have tokens that ctx's window has dropped.
-                        let live = from.live_in(src_at, self.want.tokens);
-                        let kept = live.map(|it| {
-                            it.end.min(position + tokens).saturating_sub(it.start.max(position))
-                        });
+                        let live = from.live_in(src.index, self.want.tokens);
+                        let kept = live
+                            .map(|it| it.end.min(cut.end).saturating_sub(it.start.max(cut.start)));
                         if kept.sum::<u32>() < tokens {
-                            return Err(gap("ctx's window"));
+                            return Err(gap("ctx's window", cut, layer));
                         }
                     }
+                    let (src_token, dst_token) = (src.token, dst.token);
                     spans.push(Span {
                         src_block,
                         dst_block,
@@ -143,9 +138,52 @@ impl Plan {
                     before += tokens;
                 }
                 position += tokens;
+                src.step(tokens);
+                dst.step(tokens);
             }
         }
         Ok(spans)
+    }
+}
+
+#[cold]
+fn gap(side: &str, tokens: Range<u32>, layer: u32) -> Error {
+    error!(Gap, "{side} has no block for tokens {tokens:?} of layer {layer}")
+}
+
+/// A token's place in one side's blocks, which moves on without dividing.
+struct Walk<'a> {
+    /// Absent on the side whose blocks this end does not know.
+    table: Option<&'a [Option<u32>]>,
+    tokens_per_block: u32,
+    index: u32,
+    token: u32,
+}
+
+impl<'a> Walk<'a> {
+    fn new(group: &Group, table: Option<&'a [Option<u32>]>) -> Self {
+        Self { table, tokens_per_block: group.tokens_per_block, index: 0, token: 0 }
+    }
+
+    fn seek(&mut self, position: u32) {
+        (self.index, self.token) =
+            (position / self.tokens_per_block, position % self.tokens_per_block);
+    }
+
+    fn room(&self) -> u32 {
+        self.tokens_per_block - self.token
+    }
+
+    /// Moves on by at most the [`room`](Self::room).
+    fn step(&mut self, tokens: u32) {
+        self.token += tokens;
+        if self.room() == 0 {
+            (self.index, self.token) = (self.index + 1, 0);
+        }
+    }
+
+    fn block(&self) -> Option<u32> {
+        self.table.map_or(Some(0), |table| table[self.index as usize])
     }
 }
 

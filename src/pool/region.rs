@@ -75,9 +75,10 @@ impl Region {
     /// can touch the memory, and never if that cannot be shown.
     ///
     /// # Safety
-    /// The memory must be valid for reads and writes until `owner` is dropped, and in no other
-    /// region. The engine must not write a block that a send may read, nor touch one that a
-    /// receive may write: from the request's readiness event until its lease comes back.
+    /// The memory must be initialised, valid for reads and writes until `owner` is dropped, and in
+    /// no other region. The engine must not write a block that a send may read, nor touch one that
+    /// a receive may write: from the request's readiness event until its lease comes back. Nor may
+    /// it race with the calls that read or write blocks, such as [`Pool::dump`](crate::Pool::dump).
     ///
     /// # Errors
     /// [`InvalidInput`](crate::Cause::InvalidInput) for a range that is null, empty or not on that

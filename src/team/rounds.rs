@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::{AllGather, gather};
 use crate::error::{ensure, error};
 use crate::hub::{Hub, State};
-use crate::proto::{Attempt, Ballot, Call, Input, Interest, RequestId, Side};
+use crate::proto::{Attempt, Ballot, Call, Input, Interest, RequestId, Side, Stance};
 use crate::{Error, Result};
 
 /// A rank with no news still enters a round this often, so that it hears of others' failures.
@@ -247,7 +247,7 @@ impl Team {
             None => Ok(state.core().ballot()),
             Some(reason) => Err(reason.clone()),
         })?;
-        let entry = Entry { purpose, eager: pace.eager, ballot };
+        let entry = Entry { purpose, eager: pace.eager, ballot: abridged(ballot) };
         let gathered =
             over.as_deref_mut().ok_or_else(|| error!(RankLost, "this rank has left its team"));
         let entries = gathered
@@ -261,6 +261,17 @@ impl Team {
         self.hub.step(Input::Tally(ballots.clone()));
         Ok(Round { purposes, ballots })
     }
+}
+
+/// Keeps a mass failure's ballot small: past the first votes, an error is its cause alone.
+fn abridged(mut ballot: Ballot) -> Ballot {
+    const DETAILED_VOTES: usize = 32;
+    for vote in ballot.iter_mut().filter(|vote| vote.stance != Stance::Done).skip(DETAILED_VOTES) {
+        if let Stance::Failed(error) | Stance::Draining(error) = &mut vote.stance {
+            *error = Error::new(error.cause(), "");
+        }
+    }
+    ballot
 }
 
 /// How many rulings of the next round are sure to satisfy a poll. Rejections and requests whose

@@ -78,7 +78,7 @@ fn a_128k_token_llama_3_70b_plan_covers_40_gib() {
                 Some(src.clone()),
                 Some(dst.clone()),
             );
-            let mut tiles = plan.unwrap().advance(&Part::ALL).unwrap();
+            let mut tiles = plan.unwrap().advance([&Part::ALL]).unwrap();
             while let Some(tile) = tiles.cut(1 << 20) {
                 assert!(tile.bytes() <= 1 << 20);
                 bytes += tile.bytes();

@@ -55,7 +55,7 @@ impl Simulation {
         let new = || Plan::new(pairing, engine.job.want.clone(), src, dst);
         let plan = engine.plan.take().map_or_else(new, Ok).map_err(|error| error.to_string())?;
         let mut planned =
-            engine.plan.insert(plan).advance(&part).map_err(|error| error.to_string())?;
+            engine.plan.insert(plan).advance([&part]).map_err(|error| error.to_string())?;
         let tiles = std::iter::from_fn(|| planned.cut(self.tile_bytes)).collect();
         engine.running.push_back(Operation { tiles, digest: 0, last: part == Part::ALL });
         self.wake(rank, flow);

@@ -221,7 +221,8 @@ impl Channel {
     fn advance(&mut self, attempt: Attempt, tools: &mut Tools) {
         let Some(flow) = self.flows.get_mut(&attempt) else { return };
         let has_steps = self.side == Side::Gen || self.link.streamed || self.path.checksums;
-        match flow.next(&self.pairing, self.side, has_steps.then_some(self.path.tile_bytes)) {
+        let tile_bytes = has_steps.then_some(self.path.tile_bytes);
+        match flow.next(&self.pairing, self.side, self.link.streamed, tile_bytes) {
             Next::Nothing if flow.is_over() => drop(self.flows.remove(&attempt)),
             Next::Nothing => {}
             Next::Tile(tile) => {

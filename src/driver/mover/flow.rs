@@ -7,6 +7,9 @@ use crate::layout::{Pairing, Plan, Tile, Tiles};
 use crate::proto::{Attempt, Job, Part, Side, Tables};
 use crate::{Error, Result};
 
+/// Bounds the time that planning one operation takes.
+const MAX_MERGED_PARTS: usize = 64;
+
 /// What a flow can do next.
 pub enum Next {
     /// Its operation has this tile left to start.
@@ -94,10 +97,19 @@ impl FlowState {
     }
 
     /// With no `tile_bytes`, an operation is planned and counted, and has nothing to run.
-    pub fn next(&mut self, pairing: &Arc<Pairing>, side: Side, tile_bytes: Option<u64>) -> Next {
+    pub fn next(
+        &mut self,
+        pairing: &Arc<Pairing>,
+        side: Side,
+        streamed: bool,
+        tile_bytes: Option<u64>,
+    ) -> Next {
         let Some(part) = self.parts.front().cloned() else { return Next::Nothing };
         if self.error.is_none() && self.tiles.is_none() {
-            match self.plan(pairing, side, &part) {
+            // A stream's two ends must cut the same tiles. Through a mapping, one operation does the
+            // work of those queued behind it too, so that fine-grained parts cannot pile up.
+            let parts = if streamed { 1 } else { self.parts.len().min(MAX_MERGED_PARTS) };
+            match self.plan(pairing, side, parts) {
                 Ok(tiles) => self.tiles = Some(tiles),
                 Err(error) => self.error = Some(error),
             }
@@ -118,7 +130,7 @@ impl FlowState {
         Next::Ended { index: self.index - 1, result, last: part == Part::ALL }
     }
 
-    fn plan(&mut self, pairing: &Arc<Pairing>, side: Side, part: &Part) -> Result<Tiles> {
+    fn plan(&mut self, pairing: &Arc<Pairing>, side: Side, parts: usize) -> Result<Tiles> {
         let plan = match &mut self.plan {
             Some(plan) => plan,
             none => {
@@ -127,7 +139,7 @@ impl FlowState {
                 none.insert(Plan::new(pairing.clone(), self.job.want.clone(), src, dst)?)
             }
         };
-        let tiles = plan.advance(part)?;
+        let tiles = plan.advance(self.parts.range(..parts))?;
         self.bytes += tiles.bytes();
         Ok(tiles)
     }
