@@ -151,8 +151,8 @@ impl Paths {
         );
         let on_device = self.pool.device().is_some();
         match backend {
-            Backend::Cuda => ensure!(on_device, Unavailable, "cuda needs a pool in device memory"),
-            Backend::Shm => ensure!(!on_device, Unavailable, "shm needs a pool in host memory"),
+            Backend::Cuda => ensure!(on_device, Unavailable, "the pool is not in device memory"),
+            Backend::Shm => ensure!(!on_device, Unavailable, "the pool is not in host memory"),
             Backend::Ucx => drop(self.start_worker()?),
             Backend::Tcp => {}
         }

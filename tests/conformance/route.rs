@@ -74,7 +74,7 @@ macro_rules! all {
             shapes { uneven_and_non_dividing more_ranks_than_heads orders_and_block_sizes }
             streaming {
                 layers_and_token_chunks a_late_asker_gets_the_whole_stream
-                marks_wait_for_their_events_in_order
+                marks_wait_for_their_events_in_order a_burst_of_marks_moves_each_byte_once
             }
             lifecycle {
                 nothing_is_offered_before_ctx_is_ready nothing_is_written_before_gen_is_ready

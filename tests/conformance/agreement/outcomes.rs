@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use kvferry::{Cause, Origin, Readiness, State, Wait};
+use kvferry::{Cause, Origin, Paging, Readiness, State, Wait};
 
 use super::{both, outline, spec, unanimous};
 use crate::cases::{MOMENT, held_back};
@@ -233,4 +233,18 @@ fn waiting_while_the_caller_unwinds_keeps_the_team() {
         assert!(unwound.is_err());
     });
     transfer(&ctx, &decode, 1, 30);
+}
+
+#[test]
+fn a_mass_failure_keeps_every_cause_and_the_first_details() {
+    let (ctx, decode) = (spec(1).start(), spec(2).paging(Paging::new(64, 4)).start());
+    let receives: Vec<_> = (0..50).map(|id| decode.receive(&ctx[0].ticket(id), 1)).collect();
+    receives.iter().for_each(|ranks| ranks[1].cancel());
+    let reports = decode.each(|rank| rank.check_gen_transfer_status(Wait::ALL).failed);
+    for failed in &reports {
+        let causes: Vec<_> = failed.iter().map(|(_, error)| error.cause()).collect();
+        assert_eq!(causes, [Cause::Cancelled; 50]);
+    }
+    let told = |index: usize| !reports[0][index].1.detail().is_empty();
+    assert!(told(0) && !told(49), "{:?}", reports[0]);
 }

@@ -87,3 +87,28 @@ pub fn marks_wait_for_their_events_in_order(route: Route) {
     fire_first.fire();
     complete(&ctx, &decode, vec![send], vec![receive]);
 }
+
+/// They reach gen together, so a mapped link merges them. Neither overlaps nor order may matter.
+pub fn a_burst_of_marks_moves_each_byte_once(route: Route) {
+    let model = models::everything();
+    let (ctx, decode) = route.pair(&model);
+    let unstreamed = route.transfer(&ctx, &decode, 0, 45);
+    let mut stream = held_back(&ctx[0], 1, 45);
+    let receive = decode[0].receive(stream.ticket(), 45);
+    let (gate, trigger) = Readiness::manual();
+    stream.mark_ready(0..1, 1, Some(gate));
+    let mut random = fastrand::Rng::with_seed(1);
+    for reach in (1..=45).flat_map(|reach| [reach; 8]) {
+        let first = random.u32(..model.layers());
+        stream.mark_ready(
+            first..random.u32(first..model.layers()) + 1,
+            random.u32(1..=reach),
+            None,
+        );
+    }
+    let send = stream.finish(None, None);
+    assert_eq!(receive.wait_timeout(MOMENT), State::InProgress);
+    trigger.fire();
+    let shipments = complete(&ctx, &decode, vec![send], vec![receive]).concat();
+    assert_eq!(shipments.iter().map(|it| it.bytes).sum::<u64>(), unstreamed);
+}
