@@ -183,18 +183,18 @@ pub const LARGE: &[Scenario] = &[
         gen_size: 3,
         instant: &[1, 2],
         budget: 1,
-        states: 73_012,
+        states: 72_996,
         ..TEAM
     },
-    Scenario { name: "square", budget: 1, states: 2_291_662, ..SQUARE },
-    Scenario { name: "square-pairs", instant: &[1, 3], states: 1_810_077, ..SQUARE },
+    Scenario { name: "square", budget: 1, states: 2_291_665, ..SQUARE },
+    Scenario { name: "square-pairs", instant: &[1, 3], states: 1_810_168, ..SQUARE },
     Scenario {
         name: "square-rounds",
         instant: &[2, 3],
         split_rounds: true,
         budget: 1,
         reaches: TEAM.reaches,
-        states: 1_121_149,
+        states: 1_121_150,
         ..SQUARE
     },
     Scenario {
@@ -205,7 +205,7 @@ pub const LARGE: &[Scenario] = &[
         states: 441_261,
         ..SQUARE_REUSE
     },
-    Scenario { name: "square-reuse", instant: &[1, 2, 3], states: 5_276_626, ..SQUARE_REUSE },
+    Scenario { name: "square-reuse", instant: &[1, 2, 3], states: 5_279_141, ..SQUARE_REUSE },
 ];
 
 /// Models that are checked on demand.
