@@ -215,7 +215,7 @@ pub const DEEP: &[Scenario] = &[
     Scenario {
         name: "deep-square-streamed",
         instant: &[0, 2, 3],
-        states: 6_834_489,
+        states: 6_836_908,
         ..SQUARE_REUSE
     },
 ];
