@@ -16,6 +16,7 @@ use support::{Outcome, Spread};
 const LAYERS: u32 = 32;
 const TOKEN_BYTES: usize = 8 * 128 * 2;
 const ROUNDS: u64 = 5;
+const CHECKERS: usize = 8;
 
 struct Pair {
     ctx: Transceiver,
@@ -86,11 +87,17 @@ impl Pair {
         let received = receiving.wait()?;
         let wait = last_layer.elapsed();
         sending.wait()?;
-        for (index, buffer) in self.decode.pool().layout().buffers().iter().enumerate() {
-            support::check(
-                received.blocks().read(buffer.layer, buffer.role)? == values(noise, index),
-            )?;
-        }
+        let (blocks, buffers) = (received.blocks(), self.decode.pool().layout().buffers());
+        let is_right = |index: usize| {
+            let read = blocks.read(buffers[index].layer, buffers[index].role);
+            read.is_ok_and(|bytes| bytes == values(noise, index))
+        };
+        support::check(std::thread::scope(|scope| {
+            let share = |first| (first..buffers.len()).step_by(CHECKERS).all(is_right);
+            let checks: [_; CHECKERS] =
+                std::array::from_fn(|first| scope.spawn(move || share(first)));
+            checks.into_iter().all(|check| check.join().is_ok_and(|right| right))
+        }))?;
         Ok(wait)
     }
 }

@@ -1,4 +1,4 @@
-//! The primitives between handles and the driver: the standard library's, or loom's in its tests.
+//! The primitives between the driver and other threads: the standard library's, or loom's in its tests.
 
 #[cfg(all(test, kvferry_loom))]
 use loom as source;
@@ -8,3 +8,26 @@ use std as source;
 pub use source::sync::atomic::{AtomicBool, AtomicU64};
 pub use source::sync::{Condvar, Mutex, MutexGuard};
 pub use source::thread::yield_now;
+
+/// Like the driver's eventfd, it keeps a wake-up that comes before the sleep.
+#[cfg(all(test, kvferry_loom))]
+#[derive(Default)]
+pub struct Bell(Mutex<bool>, Condvar);
+
+#[cfg(all(test, kvferry_loom))]
+impl Bell {
+    pub fn sleep(&self) {
+        let mut rung = self.0.lock().unwrap();
+        while !std::mem::take(&mut *rung) {
+            rung = self.1.wait(rung).unwrap();
+        }
+    }
+}
+
+#[cfg(all(test, kvferry_loom))]
+impl std::task::Wake for Bell {
+    fn wake(self: std::sync::Arc<Self>) {
+        *self.0.lock().unwrap() = true;
+        self.1.notify_one();
+    }
+}

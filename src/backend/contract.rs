@@ -29,8 +29,8 @@ pub trait Copier {
     /// [`poll`](Self::poll) reports the job, and nothing else may use a copy's destination.
     unsafe fn start(&mut self, job: JobId, task: Task, tile: &Tile) -> Result<()>;
 
-    /// Reports the jobs that touch memory no more, in the order of their starts, with a digest
-    /// or else 0. A job that cannot be shown to have ended is never reported.
+    /// Reports the jobs that touch memory no more, in any order, with a digest or else 0.
+    /// A job that cannot be shown to have ended is never reported.
     fn poll(&mut self, ended: &mut Vec<(JobId, Result<u64>)>);
 
     /// The driver is about to sleep. Arranges to wake it when a job ends, or returns false if it

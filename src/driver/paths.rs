@@ -119,7 +119,7 @@ impl Paths {
     pub fn copier(&self, wake: Wake) -> Result<Box<dyn Copier>> {
         match self.pool.device() {
             Some(device) => device.copier(self.config.gpu_share, wake),
-            None => Ok(Box::new(HostCopier::default())),
+            None => Ok(Box::new(HostCopier::new(wake))),
         }
     }
 

@@ -1,42 +1,15 @@
-//! The copier for host memory. It runs each job at once, so callers keep tiles small.
+//! Copies and checksums in host memory.
 
+mod backlog;
+mod copier;
 #[cfg(target_arch = "x86_64")]
 mod stream;
 
 use std::ptr;
 
-use super::{Copier, JobId, Task, digest};
-use crate::Result;
+pub use self::copier::HostCopier;
+use super::digest;
 use crate::layout::{End, Tile};
-
-#[derive(Debug, Default)]
-pub struct HostCopier {
-    ended: Vec<(JobId, Result<u64>)>,
-}
-
-impl Copier for HostCopier {
-    unsafe fn start(&mut self, job: JobId, task: Task, tile: &Tile) -> Result<()> {
-        let digest = match task {
-            // SAFETY: the caller vouches for both ends.
-            Task::Copy => unsafe {
-                copy(tile);
-                0
-            },
-            // SAFETY: the caller vouches for this end.
-            Task::Digest(end) => unsafe { checksum(tile, end) },
-        };
-        self.ended.push((job, Ok(digest)));
-        Ok(())
-    }
-
-    fn poll(&mut self, ended: &mut Vec<(JobId, Result<u64>)>) {
-        ended.append(&mut self.ended);
-    }
-
-    fn arm(&mut self) -> bool {
-        self.ended.is_empty()
-    }
-}
 
 /// # Safety
 /// The tile's source must be readable, and its destination writable and apart from the source.

@@ -75,25 +75,22 @@ impl Mover {
         if busy {
             self.first = first;
         }
-        // A copy on the host has ended already.
+        // A small copy on the host has ended already.
         busy |= self.collect_copies();
         reports.append(&mut self.tools.reports);
         busy
     }
 
+    /// Polls only once, so that the links refill the copier's queue before it runs dry.
     fn collect_copies(&mut self) -> bool {
-        let mut busy = false;
-        while !self.tools.copying.is_empty() {
+        if !self.tools.copying.is_empty() {
             self.tools.copier.poll(&mut self.ended);
-            if self.ended.is_empty() {
-                break;
-            }
-            busy = true;
-            for (job, result) in self.ended.drain(..) {
-                let link = self.tools.copying.remove(&job);
-                if let Some(channel) = link.and_then(|link| self.channels.get_mut(&link)) {
-                    channel.step_ended(job, result, &mut self.tools);
-                }
+        }
+        let busy = !self.ended.is_empty();
+        for (job, result) in self.ended.drain(..) {
+            let link = self.tools.copying.remove(&job);
+            if let Some(channel) = link.and_then(|link| self.channels.get_mut(&link)) {
+                channel.step_ended(job, result, &mut self.tools);
             }
         }
         busy

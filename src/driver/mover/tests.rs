@@ -69,7 +69,7 @@ fn a_staged_chunk_that_outlives_its_request_ages_until_its_link_is_closed() -> R
         Job { label: Attempt(1), want: Arc::new(layout.want(4, tables)), tables: tables.clone() };
     let settle = |mover: &mut Mover| while mover.pump(&mut Vec::new(), &mut Vec::new()) {};
 
-    let mut mover = Mover::new(Box::new(HostCopier::default()));
+    let mut mover = Mover::new(Box::new(HostCopier::new(std::task::Waker::noop().clone())));
     mover.add(channel);
     mover.open(flow, job);
     mover.start(flow, Part::ALL, None);

@@ -7,8 +7,9 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
-use self::rig::{Bell, ID, LINK, Outcome, Rig, Setting, explore, outcome};
+use self::rig::{ID, LINK, Outcome, Rig, Setting, explore, outcome};
 use crate::proto::{Ask, Attempt, Input, Seat, Timer, ToCtx};
+use crate::sync::Bell;
 use crate::{Cause, Readiness, ReceiveFuture, SendRequest, Side, State, Wait};
 
 const ALONE: Setting = Setting { spin: Duration::ZERO, teammates: 0 };

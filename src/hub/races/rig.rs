@@ -2,15 +2,15 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::task::{Wake, Waker};
+use std::task::Waker;
 use std::time::Duration;
 
-use loom::sync::{Condvar, Mutex};
 use loom::thread::JoinHandle;
 
 use crate::driver::Gates;
 use crate::hub::{Hub, InFlight, Report, State, Work};
 use crate::proto::{Flow, Input, Link, Offer, Output, Part, Seat, ToCtx, ToGen};
+use crate::sync::Bell;
 use crate::{
     Cause, Config, Element, Failed, Geometry, Lease, Memory, Paging, Pool, ReceiveRequest,
     Received, Receiving, Shard, Ticket, Transceiver,
@@ -21,26 +21,6 @@ const PREEMPTIONS: usize = 3;
 
 pub const ID: u64 = 7;
 pub const LINK: Link = Link { id: 3, streamed: true };
-
-/// Like the driver's eventfd, it keeps a wake-up that comes before the sleep.
-#[derive(Default)]
-pub struct Bell(Mutex<bool>, Condvar);
-
-impl Bell {
-    pub fn sleep(&self) {
-        let mut rung = self.0.lock().unwrap();
-        while !std::mem::take(&mut *rung) {
-            rung = self.1.wait(rung).unwrap();
-        }
-    }
-}
-
-impl Wake for Bell {
-    fn wake(self: Arc<Self>) {
-        *self.0.lock().unwrap() = true;
-        self.1.notify_one();
-    }
-}
 
 /// Loom's default stack is too small for an unoptimised build.
 pub fn spawn<T: Send + 'static>(run: impl FnOnce() -> T + Send + 'static) -> JoinHandle<T> {

@@ -1,0 +1,80 @@
+//! The copier for host memory. Jobs run on the driver's thread, so callers keep tiles small.
+//!
+//! One core cannot fill the memory's bandwidth, so a second thread shares pool-to-pool copies.
+
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use super::backlog::Backlog;
+use super::{checksum, copy};
+use crate::Result;
+use crate::backend::{Copier, JobId, Task, Wake};
+use crate::error::error;
+use crate::layout::Tile;
+
+/// A smaller copy is not worth handing over.
+const SHARED_FROM: u64 = 64 << 10;
+
+pub struct HostCopier {
+    ended: Vec<(JobId, Result<u64>)>,
+    backlog: Arc<Backlog<Tile>>,
+    /// Started by the first copy that it could take.
+    helper: Option<JoinHandle<()>>,
+}
+
+impl HostCopier {
+    pub fn new(wake: Wake) -> Self {
+        Self { ended: Vec::new(), backlog: Arc::new(Backlog::new(wake)), helper: None }
+    }
+
+    fn start_helper(&mut self) -> Result<()> {
+        if self.helper.is_none() {
+            let backlog = self.backlog.clone();
+            // SAFETY: the caller of `start` vouches for a tile until its job is reported.
+            let help = move || backlog.help(|tile| unsafe { copy(&tile) });
+            let helper = std::thread::Builder::new().name("kvferry-copy".into()).spawn(help);
+            self.helper = Some(helper.map_err(|why| error!(Backend, "no thread to copy: {why}"))?);
+        }
+        Ok(())
+    }
+}
+
+impl Copier for HostCopier {
+    unsafe fn start(&mut self, job: JobId, task: Task, tile: &Tile) -> Result<()> {
+        match task {
+            // A packed tile stays on this core, whose cache the carrier shares.
+            Task::Copy if tile.packed().is_none() && tile.bytes() >= SHARED_FROM => {
+                self.start_helper()?;
+                self.backlog.push(job, tile.clone());
+            }
+            Task::Copy => {
+                // SAFETY: the caller vouches for both ends.
+                unsafe { copy(tile) };
+                self.ended.push((job, Ok(0)));
+            }
+            // SAFETY: the caller vouches for this end.
+            Task::Digest(end) => self.ended.push((job, Ok(unsafe { checksum(tile, end) }))),
+        }
+        Ok(())
+    }
+
+    fn poll(&mut self, ended: &mut Vec<(JobId, Result<u64>)>) {
+        ended.append(&mut self.ended);
+        // SAFETY: the caller of `start` vouches for a tile until its job is reported.
+        let copied = self.backlog.work(|tile| unsafe { copy(&tile) });
+        ended.extend(copied.into_iter().map(|job| (job, Ok(0))));
+    }
+
+    fn arm(&mut self) -> bool {
+        self.ended.is_empty() && self.backlog.rest()
+    }
+}
+
+impl Drop for HostCopier {
+    fn drop(&mut self) {
+        self.backlog.close();
+        if let Some(helper) = self.helper.take() {
+            let _ = helper.join();
+        }
+    }
+}
