@@ -191,7 +191,8 @@ impl<'a> Walk<'a> {
 #[derive(Debug)]
 struct Batch {
     lanes: Vec<Lane>,
-    spans: Arc<[Span]>,
+    /// Not a slice, which would take a copy to make.
+    spans: Arc<Vec<Span>>,
 }
 
 /// One part's bytes, to be cut into tiles of a bounded size.

@@ -118,13 +118,13 @@ impl Runs {
 #[derive(Clone, Debug)]
 pub struct Tile {
     lanes: Vec<Lane>,
-    batch: Arc<[Span]>,
+    batch: Arc<Vec<Span>>,
     range: Range<usize>,
     packed: Option<End>,
 }
 
 impl Tile {
-    pub fn new(lanes: Vec<Lane>, batch: Arc<[Span]>, range: Range<usize>) -> Self {
+    pub fn new(lanes: Vec<Lane>, batch: Arc<Vec<Span>>, range: Range<usize>) -> Self {
         Self { lanes, batch, range, packed: None }
     }
 

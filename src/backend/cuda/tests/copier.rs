@@ -68,7 +68,7 @@ fn tiles_of_extreme_shapes_match_the_host() {
         let addresses = arenas.each_ref().map(Allocation::address);
         check(&mut driver, &case, addresses, &format!("seed {seed}"));
     }
-    let empty = Tile::new(Vec::new(), [].into(), 0..0);
+    let empty = Tile::new(Vec::new(), Vec::new().into(), 0..0);
     assert_eq!(driver.run(Task::Digest(End::Src), &empty), 0);
 }
 

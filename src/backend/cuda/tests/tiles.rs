@@ -64,7 +64,7 @@ impl Case {
             lane.src.address += src;
             lane.dst.address += dst;
         }
-        let mut tile = Tile::new(lanes, self.spans.as_slice().into(), 1..self.spans.len());
+        let mut tile = Tile::new(lanes, self.spans.clone().into(), 1..self.spans.len());
         if let Some((end, offset)) = self.packed {
             tile.pack(end, GUARD + offset + if end == End::Src { src } else { dst });
         }
@@ -110,7 +110,7 @@ pub fn contiguous(src: u64, dst: u64, tokens: u32, head_bytes: u32) -> Tile {
         position: 0,
         before: 0,
     };
-    Tile::new(vec![lane], [span].into(), 0..1)
+    Tile::new(vec![lane], vec![span].into(), 0..1)
 }
 
 #[test]
