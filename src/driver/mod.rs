@@ -1,4 +1,4 @@
-//! One thread for each transceiver. It carries out the core's outputs and reports what happens.
+//! A transceiver's main thread. It carries out the core's outputs and reports what happens.
 //!
 //! Each turn does a bounded amount of work for every link, so a large transfer delays neither a
 //! small one nor a heartbeat.

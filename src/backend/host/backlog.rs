@@ -93,6 +93,22 @@ impl<T> Backlog<T> {
     }
 }
 
+#[cfg(all(test, not(kvferry_loom)))]
+mod tests {
+    use super::{Backlog, Wake};
+
+    #[test]
+    fn the_driver_needs_no_helper() {
+        let backlog = Backlog::new(Wake::noop().clone());
+        (0..3).for_each(|job| backlog.push(job, ()));
+        let mut reported = Vec::new();
+        while !backlog.rest() {
+            reported.extend(backlog.work(|()| {}));
+        }
+        assert_eq!(reported, [0, 1, 2]);
+    }
+}
+
 #[cfg(all(test, kvferry_loom))]
 mod races {
     use std::sync::Arc;

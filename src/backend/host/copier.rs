@@ -2,6 +2,7 @@
 //!
 //! One core cannot fill the memory's bandwidth, so a second thread shares pool-to-pool copies.
 
+use std::io;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
@@ -9,7 +10,6 @@ use super::backlog::Backlog;
 use super::{checksum, copy};
 use crate::Result;
 use crate::backend::{Copier, JobId, Task, Wake};
-use crate::error::error;
 use crate::layout::Tile;
 
 /// A smaller copy is not worth handing over.
@@ -18,25 +18,21 @@ const SHARED_FROM: u64 = 64 << 10;
 pub struct HostCopier {
     ended: Vec<(JobId, Result<u64>)>,
     backlog: Arc<Backlog<Tile>>,
-    /// Started by the first copy that it could take.
-    helper: Option<JoinHandle<()>>,
+    /// Started by the first copy that it could take. If that fails, the driver copies alone.
+    helper: Option<io::Result<JoinHandle<()>>>,
 }
 
 impl HostCopier {
     pub fn new(wake: Wake) -> Self {
         Self { ended: Vec::new(), backlog: Arc::new(Backlog::new(wake)), helper: None }
     }
+}
 
-    fn start_helper(&mut self) -> Result<()> {
-        if self.helper.is_none() {
-            let backlog = self.backlog.clone();
-            // SAFETY: the caller of `start` vouches for a tile until its job is reported.
-            let help = move || backlog.help(|tile| unsafe { copy(&tile) });
-            let helper = std::thread::Builder::new().name("kvferry-copy".into()).spawn(help);
-            self.helper = Some(helper.map_err(|why| error!(Backend, "no thread to copy: {why}"))?);
-        }
-        Ok(())
-    }
+fn start_helper(backlog: Arc<Backlog<Tile>>) -> io::Result<JoinHandle<()>> {
+    // SAFETY: the caller of `start` vouches for a tile until its job is reported.
+    let help = move || backlog.help(|tile| unsafe { copy(&tile) });
+    let helper = std::thread::Builder::new().name("kvferry-copy".into()).spawn(help);
+    helper.inspect_err(|why| tracing::warn!(%why, "cannot start a second thread for copies"))
 }
 
 impl Copier for HostCopier {
@@ -44,7 +40,7 @@ impl Copier for HostCopier {
         match task {
             // A packed tile stays on this core, whose cache the carrier shares.
             Task::Copy if tile.packed().is_none() && tile.bytes() >= SHARED_FROM => {
-                self.start_helper()?;
+                self.helper.get_or_insert_with(|| start_helper(self.backlog.clone()));
                 self.backlog.push(job, tile.clone());
             }
             Task::Copy => {
@@ -73,7 +69,7 @@ impl Copier for HostCopier {
 impl Drop for HostCopier {
     fn drop(&mut self) {
         self.backlog.close();
-        if let Some(helper) = self.helper.take() {
+        if let Some(Ok(helper)) = self.helper.take() {
             let _ = helper.join();
         }
     }
