@@ -37,6 +37,7 @@ fn ctx_shuts_down_with_bytes_in_flight(backend: Backend) {
     proxy[0].release();
     let error = receive_error(&decode[0], receives.into_iter().next().unwrap());
     assert!(matches!(error.cause(), Cause::ShutDown | Cause::PeerLost), "{error}");
+    assert!(error.detail().matches("link with").count() <= 1, "{error}");
     transfer(&large(backend).start(), &decode, 2, FEW);
 }
 

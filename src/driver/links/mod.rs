@@ -240,6 +240,10 @@ impl Links {
     pub fn close(&mut self, id: u64, error: Error) {
         let Some(peer) = self.peers.remove(&id) else { return };
         let orderly = error.cause() == Cause::ShutDown;
+        if error.origin() == Origin::Local {
+            // A peer that cannot be told finds the connection closed.
+            let _ = peer.connection.queue(&Frame::Bye(error.clone()));
+        }
         let error = peer.setup.blame(error, peer.address);
         if orderly {
             tracing::debug!(%error, "link closed");
@@ -254,10 +258,6 @@ impl Links {
         }
         self.reports
             .push(Report::Closed(id, if orderly { Cause::ShutDown } else { error.cause() }));
-        if error.origin() == Origin::Local {
-            // A peer that cannot be told finds the connection closed.
-            let _ = peer.connection.queue(&Frame::Bye(error.clone()));
-        }
         let Peer { connection, setup, dial, .. } = peer;
         if setup.is_authenticated() {
             let (exported, until) = (setup.has_exported(), Instant::now() + LINGER);
