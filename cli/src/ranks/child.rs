@@ -5,13 +5,13 @@ use std::sync::{Arc, Mutex, PoisonError};
 use anyhow::{Error, Result};
 use cudarc::driver::{CudaContext, sys};
 use kvferry::{
-    Cause, Config, Memory, Pool, Region, Rendezvous, Secret, Shipment, Side, TcpAllGather,
-    Transceiver,
+    Cause, Config, Failed, Filled, Lease, Memory, Pool, Region, Rendezvous, Secret, Shipment, Side,
+    TcpAllGather, Transceiver,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Assignment, Event, HEARTBEAT, Leg, Network};
+use super::{Assignment, Blame, Event, HEARTBEAT, Leg, Network};
 use crate::cache::Cache;
 use crate::crew::Parent;
 use crate::exit::{BadInput, Summary};
@@ -39,6 +39,20 @@ fn setting_up(error: kvferry::Error) -> Error {
     }
 }
 
+fn blame(error: &Error) -> Blame {
+    let cause = (error.downcast_ref::<kvferry::Error>())
+        .or_else(|| error.downcast_ref::<Failed<Lease>>().map(Failed::error))
+        .or_else(|| error.downcast_ref::<Failed<Filled>>().map(Failed::error))
+        .map(kvferry::Error::cause);
+    match cause {
+        _ if error.is::<BadInput>() => Blame::BadInput,
+        Some(Cause::PeerLost | Cause::RankLost | Cause::StaleTicket | Cause::Unreachable) => {
+            Blame::AnotherRank
+        }
+        _ => Blame::Itself,
+    }
+}
+
 impl Rank {
     /// Is a rank process until the parent ends it, so that any earlier exit is a death.
     pub fn serve<T: DeserializeOwned>(work: fn(&mut Self, T) -> Result<()>) -> Result<Summary> {
@@ -54,8 +68,7 @@ impl Rank {
         let Err(error) = work(&mut rank, task) else {
             return rank.hear().map(|()| Summary::default());
         };
-        let (bad_input, why) = (error.is::<BadInput>(), format!("{error:#}"));
-        report(&rank.events, &Event::Failed { bad_input, why })?;
+        report(&rank.events, &Event::Failed { blame: blame(&error), why: format!("{error:#}") })?;
         loop {
             rank.hear::<serde::de::IgnoredAny>()?;
         }

@@ -84,5 +84,13 @@ impl Leg {
 enum Event {
     Alive,
     Reply(serde_json::Value),
-    Failed { bad_input: bool, why: String },
+    Failed { blame: Blame, why: String },
+}
+
+/// What a rank's failure is put down to. A later kind explains more than an earlier one.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+enum Blame {
+    AnotherRank,
+    Itself,
+    BadInput,
 }

@@ -8,14 +8,14 @@ use kvferry::Side;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Assignment, Event, HEARTBEAT};
+use super::{Assignment, Blame, Event, HEARTBEAT};
 use crate::crew::Crew;
 use crate::exit::{BadInput, note};
 use crate::job::{Job, Seat};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(2);
 
-/// How long a rank's complaint waits for word of a death that would explain it.
+/// How long a rank's complaint waits for word of a death or failure that would explain it.
 const INQUEST: Duration = Duration::from_millis(100);
 
 /// How long a dismissed rank has before it is killed.
@@ -133,11 +133,7 @@ impl Ranks {
             match event {
                 Some(Event::Alive) => {}
                 Some(Event::Reply(reply)) => self.replies[index].push_back(reply),
-                Some(Event::Failed { bad_input, why }) => {
-                    let why = format!("{}: {why}", self.seats[index]);
-                    let complaint = if bad_input { BadInput(why).into() } else { anyhow!(why) };
-                    return Err(self.inquest().unwrap_or(complaint));
-                }
+                Some(Event::Failed { blame, why }) => return Err(self.inquest((index, blame, why))),
                 None => return Err(self.death(index)),
             }
         }
@@ -148,10 +144,20 @@ impl Ranks {
         Ok(())
     }
 
-    fn inquest(&mut self) -> Option<Error> {
+    fn inquest(&mut self, mut complaint: (usize, Blame, String)) -> Error {
         let until = Instant::now() + INQUEST;
-        let (index, _) = std::iter::from_fn(|| self.crew.next(until)).find(|it| it.1.is_none())?;
-        Some(self.death(index))
+        while let Some((index, event)) = self.crew.next(until) {
+            match event {
+                None => return self.death(index),
+                Some(Event::Failed { blame, why }) if blame > complaint.1 => {
+                    complaint = (index, blame, why);
+                }
+                Some(_) => {}
+            }
+        }
+        let (index, blame, why) = complaint;
+        let why = format!("{}: {why}", self.seats[index]);
+        if blame == Blame::BadInput { BadInput(why).into() } else { anyhow!(why) }
     }
 
     fn death(&mut self, index: usize) -> Error {

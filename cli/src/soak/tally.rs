@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use anyhow::{Context, Result};
+use kvferry::State;
 use serde::Serialize;
 
 use super::talk::Fault;
@@ -98,7 +99,7 @@ impl Tally {
     pub fn summary(&self) -> Result<Summary> {
         let Self { requests, completed, faults, seconds, .. } = self;
         let Self { wrong_bytes, leaked_blocks, hung, violations, .. } = self;
-        let json = serde_json::to_value(self)?;
+        let mut json = serde_json::to_value(self)?;
         let verdict = format!(
             "{wrong_bytes} wrong bytes, {leaked_blocks} leaked blocks, {hung} hung, \
              {violations} other violations"
@@ -120,6 +121,9 @@ impl Tally {
         } else {
             Some(format!("{verdict}\n{}", self.findings.join("\n")))
         };
+        let state = if failure.is_some() { State::TransError } else { State::Completed };
+        json["state"] = state.to_string().into();
+        json["error"] = failure.clone().into();
         Ok(Summary { text, json, failure })
     }
 }

@@ -45,6 +45,12 @@ fn a_stopped_rank_fails_the_transfer() {
 }
 
 #[test]
+fn a_deadline_is_named_before_the_failures_that_follow_from_it() {
+    let line = format!("{TRANSFER} --backend tcp --timeout 0.002 --json");
+    kvferry(&std::env::temp_dir(), &line).end().failed(1, "timed_out");
+}
+
+#[test]
 fn gen_gives_up_on_a_ctx_that_has_stopped_elsewhere() {
     let directory = std::env::temp_dir();
     let ctx =

@@ -14,7 +14,10 @@ fn start(arguments: &str) -> Running {
 fn soak(arguments: &str, code: i32) -> Value {
     let ended = start(arguments).end();
     assert_eq!(ended.code, Some(code), "{ended:#?}");
-    serde_json::from_str(&ended.stdout).unwrap()
+    let report: Value = serde_json::from_str(&ended.stdout).unwrap();
+    assert_eq!(report["state"], if code == 0 { "COMPLETED" } else { "TRANS_ERROR" });
+    assert_eq!(report["error"].is_null(), code == 0);
+    report
 }
 
 fn count(value: &Value) -> u64 {
