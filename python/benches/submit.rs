@@ -26,10 +26,18 @@ fn main() -> Result<(), Box<dyn Error>> {
         Transceiver::new(&Pool::new(layout, Memory::Host)?, config)
     };
     let (ctx, decode, tokens) = (start()?, start()?, blocks * block_tokens);
-    let (mut sends, mut receives) = (Vec::new(), Vec::new());
+    let buffers = ctx.pool().layout().buffers();
+    let values: Vec<_> = (1..=251).cycle().take(tokens as usize * 8).collect();
+    let table = vec![(0..blocks).rev().map(Some).collect::<Vec<_>>()];
+    let fill = |pool: &Pool, values: &[u8]| {
+        let mut lease = pool.claim(tokens, table.clone())?;
+        buffers.iter().try_for_each(|it| lease.write(it.layer, it.role, values))
+    };
+    fill(ctx.pool(), &values)?;
+
+    let (mut sends, mut receives, zeros) = (Vec::new(), Vec::new(), vec![0; values.len()]);
     for id in 0..rounds.into() {
-        let ours = vec![(0..blocks).rev().map(Some).collect::<Vec<_>>()];
-        let theirs = ours.clone();
+        let (ours, theirs) = (table.clone(), table.clone());
 
         let began = Instant::now();
         let request = SendRequest::new(id, ctx.pool().share(tokens, ours)?);
@@ -41,8 +49,13 @@ fn main() -> Result<(), Box<dyn Error>> {
         let receiving = decode.request_and_receive_async(request)?;
         receives.push(began.elapsed());
 
-        receiving.wait()?;
+        let landed = receiving.wait()?.into_blocks();
         sending.wait()?;
+        if !buffers.iter().all(|it| landed.read(it.layer, it.role).is_ok_and(|it| it == values)) {
+            return Err(format!("request {id} has wrong bytes").into());
+        }
+        drop(landed);
+        fill(decode.pool(), &zeros)?;
     }
     println!("{} {}", median(sends), median(receives));
     Ok(())

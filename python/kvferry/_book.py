@@ -2,7 +2,7 @@
 
 import copy
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Generic
 
 from . import _native
@@ -13,10 +13,11 @@ from ._outcomes import Aux, Done, Report, Shipment
 class Entry(Generic[Done]):
     """A request, and its outcome once that has been taken from the library."""
 
+    outcome: Done | Error | None = None
+    quarantined: Set[tuple[int, int]] = frozenset()
+
     def __init__(self, request: _native.Request) -> None:
         self.request = request
-        self.outcome: Done | Error | None = None
-        self.quarantined: set[tuple[int, int]] = set()
 
 
 class Book(Generic[Done]):
@@ -35,12 +36,12 @@ class Book(Generic[Done]):
         self._in_quarantine: set[int] = set()
         self._was_interrupted = False
 
-    def open(self, id: int, submit: Callable[[], _native.Request]) -> Entry[Done]:
+    def open(self, id: int, submit: Callable[..., _native.Request], *terms: object) -> Entry[Done]:
         with self._lock:
             if id in self._unreported:
                 detail = f"request {id} is open, or no wait or poll has reported it yet"
                 raise DuplicateId(f"{DuplicateId.cause}: {detail}")
-            entry: Entry[Done] = Entry(submit())
+            entry: Entry[Done] = Entry(submit(*terms))
             self._unreported[entry.request.id] = entry
             return entry
 

@@ -149,6 +149,6 @@ def tables(blocks: Any) -> Sequence[Table]:
     """One table for each group, from a table or from several, any of which may be an array."""
     if hasattr(blocks, "tolist"):
         blocks = blocks.tolist()
-    if len(blocks) == 0 or not isinstance(blocks[0], Iterable):
+    if len(blocks) == 0 or not hasattr(blocks[0], "__iter__"):
         return (blocks,)
     return [table.tolist() if hasattr(table, "tolist") else table for table in blocks]

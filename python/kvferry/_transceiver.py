@@ -99,7 +99,7 @@ class Transceiver:
                 Default: the current one.
         """
         terms = (tokens, tables(blocks), timeout, self._pool._stream(stream))
-        entry = self._sends.open(id, lambda: self._native.send(id, terms, aux, False))
+        entry = self._sends.open(id, self._native.send, id, terms, aux, False)
         return Sending(self, self._sends, entry)
 
     def respond_and_stream(
@@ -107,7 +107,7 @@ class Transceiver:
     ) -> Streaming:
         """Opens a send whose layers or tokens are marked ready as prefill produces them."""
         terms = (tokens, tables(blocks), timeout, None)
-        entry = self._sends.open(id, lambda: self._native.send(id, terms, None, True))
+        entry = self._sends.open(id, self._native.send, id, terms, None, True)
         return Streaming(self, self._sends, entry)
 
     def request_and_receive_async(
@@ -132,7 +132,7 @@ class Transceiver:
         """
         terms = (tokens, tables(blocks), timeout, self._pool._stream(stream))
         id = self._native.id_of(ticket)
-        entry = self._receives.open(id, lambda: self._native.receive(ticket, terms))
+        entry = self._receives.open(id, self._native.receive, ticket, terms)
         return Receiving(self, self._receives, entry)
 
     def request_and_receive_sync(
