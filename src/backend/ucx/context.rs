@@ -1,4 +1,4 @@
-//! A UCX context: the transports and devices that a rank's links share.
+//! UCX contexts, which hold the transports, the devices and a cache of registered memory.
 
 use std::ffi::CString;
 use std::os::fd::OwnedFd;
@@ -13,35 +13,47 @@ use crate::Cause::Unavailable;
 use crate::Result;
 use crate::error::error;
 
-pub struct Context {
+/// What a rank's links share.
+pub struct Setup {
     pub ucp: &'static Ucp,
-    pub handle: Handle,
+    /// As this release spells them.
+    settings: Vec<Setting>,
     pub takes_device_memory: bool,
     /// An epoll set of every port's wake-up descriptor.
     pub wakeups: OwnedFd,
 }
 
-impl Context {
-    /// Starts UCX twice: once to learn which transports it finds, then with their settings.
-    pub fn open(settings: &[Setting]) -> Result<Self> {
-        let trial = Self::start(settings, |_| false)?;
-        // SAFETY: the context is live.
-        let found = printed(|to| unsafe { (trial.ucp.ucp_context_print_info)(trial.handle, to) })?;
-        drop(trial);
-        Self::start(settings, |transport| found.contains(&format!(" {transport}/")))
-    }
-
-    fn start(settings: &[Setting], is_present: impl Fn(&str) -> bool) -> Result<Self> {
+impl Setup {
+    /// Starts UCX twice: once to learn which transports it finds, then to try their settings.
+    pub fn new(settings: &[Setting]) -> Result<Self> {
         let ucp = Ucp::get()?;
+        let spelled = |found: &str| -> Vec<Setting> {
+            let is_present = |transport: &str| found.contains(&format!(" {transport}/"));
+            let spell = |&(key, value)| Some((spelling(key, ucp.version, is_present)?, value));
+            settings.iter().filter_map(spell).collect()
+        };
+        let found = Context::start(ucp, &spelled(""))?.report()?;
+        let settings = spelled(&found);
+        let takes_device_memory = Context::start(ucp, &settings)?.takes_device_memory()?;
         let wakeups = epoll::create(epoll::CreateFlags::CLOEXEC)
             .map_err(|why| error!(Backend, "no descriptor for UCX's wake-ups: {why}"))?;
-        let config = Config::read(ucp)?;
-        for (key, value) in settings {
-            if let Some(key) = spelling(key, ucp.version, &is_present) {
-                config.set(key, value)?;
-            }
-        }
+        Ok(Self { ucp, settings, takes_device_memory, wakeups })
+    }
 
+    pub fn context(&self) -> Result<Context> {
+        Context::start(self.ucp, &self.settings)
+    }
+}
+
+pub struct Context {
+    ucp: &'static Ucp,
+    pub handle: Handle,
+}
+
+impl Context {
+    fn start(ucp: &'static Ucp, settings: &[Setting]) -> Result<Self> {
+        let config = Config::read(ucp)?;
+        settings.iter().try_for_each(|(key, value)| config.set(key, value))?;
         let params = ContextParams {
             field_mask: UCP_PARAM_FIELD_FEATURES,
             features: UCP_FEATURE_AM | UCP_FEATURE_WAKEUP,
@@ -52,21 +64,27 @@ impl Context {
         let status =
             unsafe { (ucp.ucp_init_version)(major, minor, &params, config.handle, &mut handle) };
         ucp.check(Unavailable, "start with its UCX_* settings", status)?;
-        let mut context = Self { ucp, handle, takes_device_memory: false, wakeups };
+        Ok(Self { ucp, handle })
+    }
 
+    fn report(&self) -> Result<String> {
+        // SAFETY: the context is live.
+        printed(|to| unsafe { (self.ucp.ucp_context_print_info)(self.handle, to) })
+    }
+
+    fn takes_device_memory(&self) -> Result<bool> {
         let mut info =
             ContextInfo { field_mask: UCP_ATTR_FIELD_MEMORY_TYPES, ..Default::default() };
         // SAFETY: the context is live.
-        let status = unsafe { (ucp.ucp_context_query)(handle, &mut info) };
-        ucp.check(Unavailable, "list its memory types", status)?;
-        context.takes_device_memory = info.memory_types & (1 << UCS_MEMORY_TYPE_CUDA) != 0;
-        Ok(context)
+        let status = unsafe { (self.ucp.ucp_context_query)(self.handle, &mut info) };
+        self.ucp.check(Unavailable, "list its memory types", status)?;
+        Ok(info.memory_types & (1 << UCS_MEMORY_TYPE_CUDA) != 0)
     }
 }
 
 impl Drop for Context {
     fn drop(&mut self) {
-        // SAFETY: every port holds the context, so no worker is left.
+        // SAFETY: a port destroys its worker before it drops its context.
         unsafe { (self.ucp.ucp_cleanup)(self.handle) };
     }
 }

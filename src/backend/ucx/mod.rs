@@ -1,8 +1,11 @@
 //! Chunks as UCX active messages that the receiver accepts.
 //!
-//! A rank has one UCX context, and each link has a UCX worker of its own. On shared memory all of
-//! a worker's peers write to one queue, which a peer that dies in mid-write blocks for good. And
-//! only a destroyed worker is sure to take no more bytes from a peer.
+//! Each link has a UCX worker of its own. On shared memory all of a worker's peers write to one
+//! queue, which a peer that dies in mid-write blocks for good. And only a destroyed worker is sure
+//! to take no more bytes from a peer.
+//!
+//! Each worker has a context of its own too. A failed send waits in the context's cache until
+//! every other send of that memory has ended, and then calls into its worker, destroyed or not.
 
 mod card;
 mod carrier;
@@ -24,7 +27,7 @@ use std::rc::{Rc, Weak};
 
 use self::card::Card;
 use self::carrier::UcxCarrier;
-use self::context::Context;
+use self::context::Setup;
 use self::library::Ucp;
 use self::port::Port;
 use self::settings::Setting;
@@ -35,7 +38,7 @@ use crate::error::{ensure, error};
 
 /// A rank's UCX: drives all of its links. It stays on the thread that opened it.
 pub struct Worker {
-    context: Rc<Context>,
+    setup: Rc<Setup>,
     ports: RefCell<Vec<Weak<Port>>>,
 }
 
@@ -57,22 +60,22 @@ impl Worker {
     }
 
     fn with(settings: &[Setting]) -> Result<Self> {
-        Ok(Self { context: Rc::new(Context::open(settings)?), ports: RefCell::default() })
+        Ok(Self { setup: Rc::new(Setup::new(settings)?), ports: RefCell::default() })
     }
 
     /// The library's version and path.
     pub fn describe(&self) -> String {
-        self.context.ucp.describe()
+        self.setup.ucp.describe()
     }
 
     /// Whether chunks may be in device memory.
     pub fn takes_device_memory(&self) -> bool {
-        self.context.takes_device_memory
+        self.setup.takes_device_memory
     }
 
     /// Becomes readable, after [`arm`](Self::arm), when there is work.
     pub fn descriptor(&self) -> RawFd {
-        self.context.wakeups.as_raw_fd()
+        self.setup.wakeups.as_raw_fd()
     }
 
     /// Does a bounded amount of work. Returns whether there was any.
@@ -86,10 +89,10 @@ impl Worker {
         self.ports.borrow().iter().filter_map(Weak::upgrade).all(|port| port.arm())
     }
 
-    /// Makes a worker for a new link, which takes some milliseconds.
+    /// Makes a context and a worker for a new link, which takes some milliseconds.
     pub fn half_link(&self) -> Result<HalfLink> {
         let token = getrandom::u64().map_err(|why| error!(Backend, "no random token: {why}"))?;
-        let port = Rc::new(Port::open(self.context.clone())?);
+        let port = Rc::new(Port::open(self.setup.clone())?);
         let card = Card { token, address: port.address()? };
         let mut ports = self.ports.borrow_mut();
         ports.retain(|port| port.strong_count() > 0);

@@ -1,4 +1,4 @@
-//! One link's UCX worker and its endpoint.
+//! One link's UCX context, worker and endpoint.
 
 use std::cell::{Cell, RefCell};
 use std::ffi::c_void;
@@ -8,7 +8,7 @@ use std::rc::Rc;
 
 use rustix::event::epoll;
 
-use super::context::Context;
+use super::context::{Context, Setup};
 use super::inbox::{self, CHUNK_MESSAGE, Header, Held, Inbox};
 use super::lanes::Lanes;
 use super::library::{Ucp, printed};
@@ -18,7 +18,8 @@ use crate::error::error;
 use crate::{Cause, Result};
 
 pub struct Port {
-    pub context: Rc<Context>,
+    pub setup: Rc<Setup>,
+    _context: Context,
     /// Boxed because UCX's callbacks point at it. Never borrowed across a call into UCX.
     pub inbox: Box<RefCell<Inbox>>,
     worker: Cell<Option<Handle>>,
@@ -28,8 +29,8 @@ pub struct Port {
 }
 
 impl Port {
-    pub fn open(context: Rc<Context>) -> Result<Self> {
-        let ucp = context.ucp;
+    pub fn open(setup: Rc<Setup>) -> Result<Self> {
+        let (ucp, context) = (setup.ucp, setup.context()?);
         let params = WorkerParams {
             field_mask: UCP_WORKER_PARAM_FIELD_THREAD_MODE,
             thread_mode: UCS_THREAD_MODE_SINGLE,
@@ -40,7 +41,8 @@ impl Port {
         let status = unsafe { (ucp.ucp_worker_create)(context.handle, &params, &mut worker) };
         ucp.check(Cause::Backend, "make a worker", status)?;
         let port = Self {
-            context,
+            setup,
+            _context: context,
             inbox: Box::new(RefCell::new(Inbox::new(ucp))),
             worker: Cell::new(Some(worker)),
             endpoint: Cell::new(None),
@@ -61,13 +63,13 @@ impl Port {
         ucp.check(Cause::Backend, "take messages", status)?;
 
         let (data, readable) = (epoll::EventData::new_u64(0), epoll::EventFlags::IN);
-        epoll::add(&port.context.wakeups, port.wakeup()?, data, readable)
+        epoll::add(&port.setup.wakeups, port.wakeup()?, data, readable)
             .map_err(|why| error!(Backend, "cannot watch UCX's wake-up descriptor: {why}"))?;
         Ok(port)
     }
 
     pub fn ucp(&self) -> &'static Ucp {
-        self.context.ucp
+        self.setup.ucp
     }
 
     fn callback_argument(&self) -> *mut c_void {
@@ -204,7 +206,7 @@ impl Port {
         let Some(worker) = self.worker.get() else { return };
         if let Ok(wakeup) = self.wakeup() {
             // Closing it is not enough while a forked child has a copy. It may never have been added.
-            let _ = epoll::delete(&self.context.wakeups, wakeup);
+            let _ = epoll::delete(&self.setup.wakeups, wakeup);
         }
         self.worker.set(None);
         // SAFETY: the worker was live, and is forgotten.

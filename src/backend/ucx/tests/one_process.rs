@@ -14,6 +14,7 @@ on_each_transport!(
     ends_every_job_wherever_it_is_severed,
     survives_a_cut_while_connecting,
     survives_first_words_to_a_peer_that_has_gone,
+    outlives_a_link_that_sent_the_same_memory,
     drops_in_any_order,
 );
 
@@ -184,11 +185,31 @@ fn survives_first_words_to_a_peer_that_has_gone(transport: Transport) {
     }
 }
 
+/// In a shared context, the last user of a cached registration calls back into every worker whose
+/// send of that memory has failed, even a destroyed one.
+fn outlives_a_link_that_sent_the_same_memory(transport: Transport) {
+    let (mut from, mut into) = (pattern(1 << 20), vec![UNTOUCHED; 1 << 20]);
+    let mut rig = Rig::new(transport);
+    let (mut lasting, mut lost) = (rig.link(), rig.link());
+    for ends in [&mut lasting, &mut lost] {
+        rig.assert_works(ends, 1);
+        ends[0].send(0, runs(&mut from, 1 << 20));
+        rig.until(ends, |ends| ends[1].arrived().len() == 2);
+    }
+    lost[0].carrier.sever();
+    rig.until(&mut lost, |ends| ends[0].ended(0).is_some());
+    drop(lost);
+    lasting[1].accept(0, runs(&mut into, 1 << 20));
+    rig.until(&mut lasting, |ends| ends.iter().all(|end| end.ended(0).is_some()));
+    assert_eq!([lasting[0].ended(0), lasting[1].ended(0)], [Some(Ok(())); 2]);
+    assert!(from == into);
+}
+
 fn drops_in_any_order(transport: Transport) {
     let (mut from, mut into) = (pattern(16 << 20), vec![UNTOUCHED; 16 << 20]);
     for order in [[0, 1, 2], [0, 2, 1], [1, 0, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0]] {
         let mut rig = Rig::new(transport);
-        let context = std::rc::Rc::downgrade(&rig.worker.context);
+        let setup = std::rc::Rc::downgrade(&rig.worker.setup);
         let mut ends = rig.link();
         ends[0].send(0, runs(&mut from, 1 << 20));
         ends[0].send(1, runs(&mut from, 16 << 20));
@@ -199,6 +220,6 @@ fn drops_in_any_order(transport: Transport) {
         let mut parts: [Option<Box<dyn std::any::Any>>; 3] =
             [Some(Box::new(rig)), Some(Box::new(sender)), Some(Box::new(receiver))];
         order.into_iter().for_each(|part| parts[part] = None);
-        assert_eq!(context.strong_count(), 0, "leaked in the order {order:?}");
+        assert_eq!(setup.strong_count(), 0, "leaked in the order {order:?}");
     }
 }
