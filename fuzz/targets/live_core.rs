@@ -234,7 +234,9 @@ impl Rank {
         held.sort_unstable();
         assert!(held.into_iter().eq(&self.lent), "a lease is lost or in two places");
         assert!(self.core.open_requests().map(|it| it.attempt).eq(self.open.iter().copied()));
-        assert!(self.open.len() <= MAX_REQUESTS && self.core.parked() <= MAX_PARKED * (LINKS + 1));
+        // A rejection holds no blocks, and passes a full table.
+        assert!(self.core.open_requests().filter(|it| it.lease.is_some()).count() <= MAX_REQUESTS);
+        assert!(self.core.parked() <= MAX_PARKED * (LINKS + 1));
     }
 
     /// Peers leave and any teammate falls silent. Timers alone must then empty the table.
