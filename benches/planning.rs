@@ -22,10 +22,10 @@ fn main() -> Outcome {
     };
     let ctx = (0..4).map(|rank| layout(2, 2, rank)).collect::<Result<Vec<_>, _>>()?;
     let ours = layout(4, 1, 0)?;
-    let legs = route(&ours, 0, 4, &ctx.iter().map(Arc::as_ref).collect::<Vec<_>>())?;
-    let sources = ctx.iter().zip(&legs).filter(|(_, legs)| !legs.is_empty());
-    let pairings = sources.map(|(theirs, legs)| {
-        Pairing::new((theirs.clone(), &[]), (ours.clone(), &[]), legs).map(Arc::new)
+    let routes = route(&ours, 0, 4, &ctx.iter().map(Arc::as_ref).collect::<Vec<_>>())?;
+    let sources = ctx.iter().zip(&routes).filter(|(_, routes)| !routes.is_empty());
+    let pairings = sources.map(|(theirs, routes)| {
+        Pairing::new((theirs.clone(), &[]), (ours.clone(), &[]), routes).map(Arc::new)
     });
     let pairings = pairings.collect::<Result<Vec<_>, _>>()?;
     let shuffled = || {
@@ -38,8 +38,13 @@ fn main() -> Outcome {
         let start = Instant::now();
         let (want, mut bytes) = (Arc::new(want(&ours, TOKENS, &dst)), 0);
         for pairing in &pairings {
-            let mut plan =
-                Plan::new(pairing.clone(), want.clone(), Some(src.clone()), Some(dst.clone()))?;
+            let mut plan = Plan::new(
+                pairing.clone(),
+                want.clone(),
+                want.tokens,
+                Some(src.clone()),
+                Some(dst.clone()),
+            )?;
             let mut tiles = plan.advance([&Part::ALL])?;
             bytes +=
                 std::iter::from_fn(|| tiles.cut(512 << 20)).map(|tile| tile.bytes()).sum::<u64>();

@@ -33,6 +33,15 @@ pub struct Config {
     pub allow_unauthenticated: bool,
     /// The back ends that may be used. Gen tries them in this order. Default [`Backend::ALL`].
     pub backends: Vec<Backend>,
+    /// Names the weights and the page format. If both sides give one, they must be equal.
+    pub model: Option<String>,
+    /// The ranks of a team never vote, and each reports its own outcome: for engines that merge
+    /// outcomes themselves. All ranks of a team must set it alike. Default false.
+    pub independent_ranks: bool,
+    /// How long holds may keep a send past its deadline, from the first. Default 1 hour.
+    pub max_hold_time: Duration,
+    /// The most holds that this rank makes, and the most that it grants. Default 65,536.
+    pub max_holds: usize,
     /// A request's deadline, from its submission, unless it sets its own. Default 60 s.
     pub kv_transfer_timeout: Duration,
     /// How long a ctx poll waits for at least n requests, unless it sets a bound. Default 1 s.
@@ -75,6 +84,10 @@ impl Default for Config {
             secret: None,
             allow_unauthenticated: false,
             backends: Backend::ALL.to_vec(),
+            model: None,
+            independent_ranks: false,
+            max_hold_time: Duration::from_secs(3600),
+            max_holds: 1 << 16,
             kv_transfer_timeout: Duration::from_secs(60),
             kv_transfer_sender_future_timeout: Duration::from_secs(1),
             kv_transfer_poll_interval: Duration::from_secs(5),
@@ -100,6 +113,7 @@ impl Config {
             ("kv_transfer_timeout", self.kv_transfer_timeout),
             ("kv_transfer_sender_future_timeout", self.kv_transfer_sender_future_timeout),
             ("kv_transfer_poll_interval", self.kv_transfer_poll_interval),
+            ("max_hold_time", self.max_hold_time),
             ("peer_timeout", self.peer_timeout),
             ("drain_timeout", self.drain_timeout),
             ("agreement_timeout", self.agreement_timeout),
@@ -111,6 +125,7 @@ impl Config {
             ("backends", self.backends.len()),
             ("max_requests", self.max_requests),
             ("max_unclaimed_asks", self.max_unclaimed_asks),
+            ("max_holds", self.max_holds),
             ("max_peers", self.max_peers),
             ("max_half_open", self.max_half_open),
         ] {

@@ -8,8 +8,8 @@ use serde::de::DeserializeOwned;
 use sha2::Sha256;
 
 use crate::backend::host;
-use crate::layout::{End, Leg, Pairing, Plan, route};
-use crate::proto::{Ask, Attempt, Decline, Issue, Offer, Part, Seat, ToCtx, ToGen, Want};
+use crate::layout::{End, HeadRoute, Pairing, Plan, route};
+use crate::proto::{Ask, Attempt, Decline, Offer, Part, RankId, TicketEpoch, ToCtx, ToGen, Want};
 use crate::wire::*;
 use crate::{
     Aux, Buffer, Cause, Element, Error, Geometry, Group, Layout, Lifetime, Paging, Role, Shard,
@@ -31,16 +31,17 @@ pub(crate) fn example(name: &str) -> Vec<u8> {
 
 fn frames() -> Vec<(&'static str, Frame)> {
     let (id, attempt, no) = (7, Attempt(300), || Error::new(Cause::Cancelled, "no"));
-    let seat = Seat { instance: 171, rank: 1, size: 2 };
+    let rank_id = RankId { instance: 171, rank: 1, size: 2 };
     let group = Group::new(8, 4).with_lifetime(Lifetime::Window { tokens: 6, sinks: 1 });
     let buffer = Buffer::new(2, Role::Value, Element::F16, 3).with_heads(4..6, 8);
     let layout = Arc::new(Layout::new(vec![group], vec![buffer.with_strides(48, 24, 6)]).unwrap());
     let members = Arc::new(vec![Member { address: "h:9".into(), layout: layout.clone() }]);
     let (preferred_chunk, largest_chunk) = (1 << 18, 1 << 20);
-    let terms = Terms { card: vec![0xEE], checksums: true, preferred_chunk, largest_chunk };
+    let terms = Terms { connect_info: vec![0xEE], checksums: true, preferred_chunk, largest_chunk };
     let want = Arc::new(Want { tokens: 10, ranges: vec![vec![0..1, 5..10]] });
-    let ask = Ask { id, attempt, issued: Some(Issue { instance: 205, stamp: 9 }), seat, want };
-    let decline = Decline { id, issued: None, instance: 171, reason: no() };
+    let ask =
+        Ask { id, attempt, epoch: Some(TicketEpoch { instance: 205, stamp: 9 }), rank_id, want };
+    let decline = Decline { id, epoch: None, instance: 171, reason: no() };
     let aux = Aux { first_tokens: vec![42], draft_tokens: vec![1, 2], opaque: vec![0xEE] };
     let tables = Some(Arc::new(vec![vec![None, Some(5)]]));
     let offer = Offer { attempt, part: Part::ALL, tables, aux: Some(Arc::new(aux)) };
@@ -50,12 +51,19 @@ fn frames() -> Vec<(&'static str, Frame)> {
         ("Bye", Frame::Bye(no())),
         ("Challenge", Frame::Challenge { version: 1, nonce: [0x22; 32] }),
         ("Proof", Frame::Proof([0x33; 32])),
-        ("Welcome", Frame::Welcome(seat)),
+        ("Welcome", Frame::Welcome(rank_id)),
         ("Ping", Frame::Ping),
         ("Pong", Frame::Pong),
         ("Discover", Frame::Discover),
         ("Directory", Frame::Directory(members)),
-        ("Bind", Frame::Bind { rank: 1, layout, legs: vec![Leg { src: 3, dst: 0, heads: 4..5 }] }),
+        (
+            "Bind",
+            Frame::Bind {
+                rank: 1,
+                layout,
+                routes: vec![HeadRoute { src: 3, dst: 0, heads: 4..5 }],
+            },
+        ),
         ("Propose", Frame::Propose { backend: "tcp".into(), terms: terms.clone() }),
         ("Accept", Frame::Accept(terms)),
         ("Reject", Frame::Reject(no())),
@@ -148,10 +156,10 @@ fn chunks_and_digests_follow_the_specification() {
     };
     let (from, to) = (paged(4), paged(3));
     let pool = vec![1u8; from.region_sizes()[0] as usize];
-    let legs = route(&to, 0, 1, &[&from]).unwrap().remove(0);
-    let pairing = Pairing::new((from, &[pool.as_ptr() as u64]), (to, &[]), &legs).unwrap();
+    let routes = route(&to, 0, 1, &[&from]).unwrap().remove(0);
+    let pairing = Pairing::new((from, &[pool.as_ptr() as u64]), (to, &[]), &routes).unwrap();
     let want = Want { tokens: 7, ranges: vec![std::iter::once(0..7).collect()] };
-    let mut plan = Plan::new(pairing.into(), want.into(), None, None).unwrap();
+    let mut plan = Plan::new(pairing.into(), want.into(), 7, None, None).unwrap();
     let (mut tiles, mut chunks, mut digest) =
         (plan.advance([&Part::ALL]).unwrap(), Vec::new(), 0u64);
     while let Some(tile) = tiles.cut(60) {
@@ -160,7 +168,7 @@ fn chunks_and_digests_follow_the_specification() {
         // SAFETY: a plan without tables reads block 0, which the pool has.
         digest = digest.wrapping_add(unsafe { host::checksum(&tile, End::Src) });
     }
-    let leg = |leg| [(leg, vec![0, 3], 48), (leg, vec![4, 6], 36)];
-    assert_eq!(chunks, [leg(0), leg(1)].concat());
+    let head_route = |head_route| [(head_route, vec![0, 3], 48), (head_route, vec![4, 6], 36)];
+    assert_eq!(chunks, [head_route(0), head_route(1)].concat());
     assert!(SPECIFICATION.contains(&format!("the digest is `{digest:#018x}`")), "{digest:#018x}");
 }

@@ -45,13 +45,13 @@ mod driver;
 mod error;
 #[cfg(test)]
 mod golden;
-mod hub;
 mod layout;
 pub mod limits;
 mod observe;
 mod pool;
 mod proto;
 mod readiness;
+mod shared;
 mod sync;
 mod team;
 mod wire;
@@ -83,8 +83,8 @@ pub mod internals {
     pub mod backend {
         pub use crate::backend::*;
     }
-    pub mod hub {
-        pub use crate::hub::*;
+    pub mod shared {
+        pub use crate::shared::*;
     }
     pub mod layout {
         pub use crate::layout::*;

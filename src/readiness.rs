@@ -7,7 +7,7 @@ use crate::sync::{Mutex, MutexGuard};
 use crate::{Cause, Error, Result};
 
 #[derive(Debug, Default)]
-struct State {
+struct EventState {
     result: Option<Result<()>>,
     waker: Option<Waker>,
 }
@@ -30,7 +30,7 @@ struct State {
 /// ```
 #[derive(Debug)]
 #[must_use = "it holds nothing back until a request has it"]
-pub struct Readiness(Arc<Mutex<State>>);
+pub struct Readiness(Arc<Mutex<EventState>>);
 
 /// Fires a [`Readiness`]. Dropping it unfired fails the request.
 #[derive(Debug)]
@@ -44,7 +44,7 @@ impl Readiness {
         (Self(Arc::clone(&state)), Trigger(Self(state)))
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn state(&self) -> MutexGuard<'_, EventState> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 

@@ -12,10 +12,10 @@ pub use source::thread::yield_now;
 /// Like the driver's eventfd, it keeps a wake-up that comes before the sleep.
 #[cfg(all(test, kvferry_loom))]
 #[derive(Default)]
-pub struct Bell(Mutex<bool>, Condvar);
+pub struct DriverWaker(Mutex<bool>, Condvar);
 
 #[cfg(all(test, kvferry_loom))]
-impl Bell {
+impl DriverWaker {
     pub fn sleep(&self) {
         let mut rung = self.0.lock().unwrap();
         while !std::mem::take(&mut *rung) {
@@ -25,7 +25,7 @@ impl Bell {
 }
 
 #[cfg(all(test, kvferry_loom))]
-impl std::task::Wake for Bell {
+impl std::task::Wake for DriverWaker {
     fn wake(self: std::sync::Arc<Self>) {
         *self.0.lock().unwrap() = true;
         self.1.notify_one();

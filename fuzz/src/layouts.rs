@@ -1,6 +1,6 @@
 //! Layouts that mostly fit each other, with any strides, and tables that mostly fit them.
 
-use kvferry::internals::layout::Leg;
+use kvferry::internals::layout::HeadRoute;
 use kvferry::internals::proto::{Tables, Want};
 use kvferry::{Buffer, Element, Group, Layout, Lifetime, Role, Stripe, Tensor};
 
@@ -62,9 +62,9 @@ impl Dice<'_> {
             .with_stripe(Stripe::new(self.spoil(index), count))
     }
 
-    pub fn leg(&mut self) -> Leg {
+    pub fn head_route(&mut self) -> HeadRoute {
         let heads = self.number(0..=3)..self.number(1..=4);
-        Leg { src: self.number(0..=2), dst: self.number(0..=2), heads }
+        HeadRoute { src: self.number(0..=2), dst: self.number(0..=2), heads }
     }
 
     pub fn tables(&mut self, layout: &Layout, tokens: u32) -> Tables {

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use kvferry::internals::backend::Label;
 use kvferry::internals::proto::{
-    Ask, Attempt, Decline, Issue, Offer, Part, Patience, Seat, Stance, Tables, ToCtx, ToGen, Vote,
-    Want,
+    Ask, Attempt, Decline, Offer, Part, Patience, RankId, Stance, Tables, TicketEpoch, ToCtx,
+    ToGen, Vote, Want,
 };
 use kvferry::internals::wire::{Frame, Member, Purpose, Terms};
 use kvferry::{Aux, Cause, Error, RequestId, Side, Ticket};
@@ -52,18 +52,18 @@ impl Dice<'_> {
         })
     }
 
-    fn issue(&mut self) -> Option<Issue> {
-        self.maybe(|dice| Issue { instance: dice.wide(0..=0), stamp: dice.wide(0..=3) })
+    fn issue(&mut self) -> Option<TicketEpoch> {
+        self.maybe(|dice| TicketEpoch { instance: dice.wide(0..=0), stamp: dice.wide(0..=3) })
     }
 
     pub fn ticket(&mut self) -> Ticket {
-        let issue = self.issue().map(|it| format!("/{:x}.{}", it.instance, it.stamp));
-        let text = format!("ctx:1/{}{}", self.id(), issue.unwrap_or_default());
+        let epoch = self.issue().map(|it| format!("/{:x}.{}", it.instance, it.stamp));
+        let text = format!("ctx:1/{}{}", self.id(), epoch.unwrap_or_default());
         text.parse().expect("this is a ticket's syntax")
     }
 
-    fn seat(&mut self) -> Seat {
-        Seat { instance: self.wide(0..=1), rank: self.number(0..=1), size: self.number(1..=2) }
+    fn rank_id(&mut self) -> RankId {
+        RankId { instance: self.wide(0..=1), rank: self.number(0..=1), size: self.number(1..=2) }
     }
 
     fn loose_tables(&mut self) -> Tables {
@@ -80,14 +80,15 @@ impl Dice<'_> {
         let (id, attempt) = (self.id(), self.attempt());
         match self.within(0..=3) {
             0 => {
-                let (issued, seat, want) = (self.issue(), self.seat(), self.loose_want().into());
-                ToCtx::Ask(Ask { id, attempt, issued, seat, want })
+                let (epoch, rank_id, want) =
+                    (self.issue(), self.rank_id(), self.loose_want().into());
+                ToCtx::Ask(Ask { id, attempt, epoch, rank_id, want })
             }
             1 => ToCtx::Read { id, attempt, digest: self.digest() },
             2 => ToCtx::Withdraw { id, attempt, reason: self.error() },
             _ => {
-                let (issued, instance, reason) = (self.issue(), self.wide(0..=1), self.error());
-                ToCtx::Decline(Decline { id, issued, instance, reason })
+                let (epoch, instance, reason) = (self.issue(), self.wide(0..=1), self.error());
+                ToCtx::Decline(Decline { id, epoch, instance, reason })
             }
         }
     }
@@ -116,8 +117,8 @@ impl Dice<'_> {
     }
 
     fn terms(&mut self) -> Terms {
-        let (card, checksums) = (self.list(0..=9, Self::any), self.any());
-        Terms { card, checksums, preferred_chunk: self.any(), largest_chunk: self.any() }
+        let (connect_info, checksums) = (self.list(0..=9, Self::any), self.any());
+        Terms { connect_info, checksums, preferred_chunk: self.any(), largest_chunk: self.any() }
     }
 
     fn any_layout(&mut self) -> Option<Arc<kvferry::Layout>> {
@@ -137,7 +138,7 @@ impl Dice<'_> {
             1 => Frame::Bye(self.error()),
             2 => Frame::Challenge { version: self.number(1..=2) as u16, nonce: self.any() },
             3 => Frame::Proof(self.any()),
-            4 => Frame::Welcome(self.seat()),
+            4 => Frame::Welcome(self.rank_id()),
             5 => Frame::Ping,
             6 => Frame::Pong,
             7 => Frame::Discover,
@@ -150,7 +151,7 @@ impl Dice<'_> {
             9 => Frame::Bind {
                 rank: self.number(0..=3),
                 layout: self.any_layout()?,
-                legs: self.list(0..=3, Self::leg),
+                routes: self.list(0..=3, Self::head_route),
             },
             10 => Frame::Propose { backend: self.any(), terms: self.terms() },
             11 => Frame::Accept(self.terms()),

@@ -7,8 +7,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use kvferry::internals::proto::{
-    Attempt, Core, Effect, Finished, Flow, Input, Link, Output, Part, Seat, Setup, Submission,
-    Timer, ToCtx, ToGen, Want,
+    Attempt, Core, CoreConfig, Effect, Finished, Flow, Input, Link, Output, Part, RankId,
+    Submission, Timer, ToCtx, ToGen, Want,
 };
 use kvferry::{Cause, Error, Side};
 use kvferry_fuzz::Dice;
@@ -22,7 +22,7 @@ const LINKS: usize = 3;
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let mut dice = Dice::new(bytes);
     let size = dice.within(1..=2);
-    let mut rank = Rank::new(Seat { instance: 0, rank: dice.within(0..=size - 1), size });
+    let mut rank = Rank::new(RankId { instance: 0, rank: dice.within(0..=size - 1), size });
     while !dice.is_empty() {
         rank.act(&mut dice);
     }
@@ -43,7 +43,7 @@ struct Engine {
 }
 
 struct Rank {
-    seat: Seat,
+    rank_id: RankId,
     /// A lease is the number of the attempt that it was given to.
     core: Core<u64>,
     attempts: u64,
@@ -60,12 +60,13 @@ fn error() -> Error {
 }
 
 impl Rank {
-    fn new(seat: Seat) -> Self {
-        let setup = Setup { seat, max_requests: MAX_REQUESTS, max_parked: MAX_PARKED, history: 2 };
+    fn new(rank_id: RankId) -> Self {
+        let setup =
+            CoreConfig { rank_id, max_requests: MAX_REQUESTS, max_parked: MAX_PARKED, history: 2 };
         let link = |id| Link { id: id as u64, streamed: id % 2 == 0 };
         let links = [0, LINKS].map(|first| std::array::from_fn(|it| link(first + it)));
         let (lent, open, engines, timers) = Default::default();
-        Self { seat, core: Core::new(setup), attempts: 0, lent, open, engines, timers, links }
+        Self { rank_id, core: Core::new(setup), attempts: 0, lent, open, engines, timers, links }
     }
 
     fn act(&mut self, dice: &mut Dice) {
@@ -76,7 +77,7 @@ impl Rank {
             2 => Input::Writable(dice.attempt()),
             3 => {
                 let links = to_ctx[..dice.within(0..=LINKS as u32) as usize].to_vec();
-                Input::Located { attempt: dice.attempt(), links }
+                Input::Located { attempt: dice.attempt(), team: links.into() }
             }
             4 | 5 => Input::FromGen(dice.pick(&to_gen), dice.for_ctx()),
             6 | 7 => Input::FromCtx(dice.pick(&to_ctx), dice.for_gen()),
@@ -87,10 +88,10 @@ impl Rank {
             10 if !self.timers.is_empty() => {
                 return self.expire(dice.pick(&Vec::from_iter(self.timers.clone())));
             }
-            11 if self.seat.size > 1 => {
+            11 if self.rank_id.size > 1 => {
                 let theirs = dice.maybe(|dice| dice.list(0..=3, Dice::vote));
                 let mut ballots = vec![theirs.unwrap_or_else(|| self.core.ballot()); 2];
-                ballots[self.seat.rank as usize] = self.core.ballot();
+                ballots[self.rank_id.rank as usize] = self.core.ballot();
                 Input::Tally(ballots)
             }
             12 => return self.cut(dice.pick(self.links.as_flattened())),
@@ -246,9 +247,9 @@ impl Rank {
             self.expire(timer);
         }
         // One round to hear that a request is overdue, and one to give up on the silent rank.
-        for _ in 1..self.seat.size * 2 - 1 {
+        for _ in 1..self.rank_id.size * 2 - 1 {
             let mut ballots = vec![Vec::new(); 2];
-            ballots[self.seat.rank as usize] = self.core.ballot();
+            ballots[self.rank_id.rank as usize] = self.core.ballot();
             self.step(Input::Tally(ballots));
         }
         assert_eq!(self.open.len(), 0, "a request hangs");

@@ -1,4 +1,4 @@
-//! A peer's layout, legs, want, tables and parts, into the planner.
+//! A peer's layout, head routes, want, tables and parts, into the planner.
 //!
 //! Each is refused, or else every row of every tile is where the layout's formula puts it, inside
 //! its region. All ends cut the same tiles, and those cover each wanted token once.
@@ -7,13 +7,13 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use kvferry::internals::layout::{End, Lane, Leg, Pairing, Plan, Span, Tile, route};
+use kvferry::internals::layout::{End, HeadCopy, HeadRoute, Pairing, Plan, Span, Tile, route};
 use kvferry::internals::proto::{Part, Tables, Want};
 use kvferry::limits::{MAX_BUFFERS, MAX_HEAD_BYTES};
 use kvferry::{Buffer, Cause, Group, Layout, Lifetime};
 use kvferry_fuzz::Dice;
 
-/// The checks cost legs times spans, so larger requests are not cut into tiles.
+/// The checks cost head routes times spans, so larger requests are not cut into tiles.
 const MOST_SPANS: u32 = 256;
 const MOST_LEGS: usize = 64;
 
@@ -28,36 +28,39 @@ fn run(dice: &mut Dice) -> Option<()> {
     let size = dice.within(1..=4);
     let routed = route(&wanted, dice.within(0..=size - 1), size, &team.iter().collect::<Vec<_>>());
     match &routed {
-        Ok(legs) if legs.iter().any(|it| it.len() > MOST_LEGS) => return None,
-        Ok(legs) => assert_one_source(&wanted, &team, legs),
+        Ok(routes) if routes.iter().any(|it| it.len() > MOST_LEGS) => return None,
+        Ok(routes) => assert_one_source(&wanted, &team, routes),
         Err(error) => assert_eq!(error.cause(), Cause::Incompatible),
     }
     for (rank, held) in team.into_iter().enumerate() {
         let honest = routed.as_ref().ok().filter(|_| !dice.rarely()).map(|it| it[rank].clone());
-        let legs = honest.clone().unwrap_or_else(|| dice.list(1..=4, Dice::leg));
+        let routes = honest.clone().unwrap_or_else(|| dice.list(1..=4, Dice::head_route));
         let tokens = dice.number(1..=40);
         let transfer = Transfer {
             src: Rank::new(dice, Arc::new(held), tokens),
             dst: Rank::new(dice, wanted.clone(), tokens),
             want: Arc::new(dice.want(&wanted, tokens)),
-            legs,
+            routes,
         };
-        assert!(honest.is_none() || transfer.pairing(true, true).is_ok(), "routed legs must fit");
+        assert!(honest.is_none() || transfer.pairing(true, true).is_ok(), "routed routes must fit");
         transfer.check(dice);
     }
     Some(())
 }
 
-/// In any one block position, each wanted head comes by exactly one leg.
-fn assert_one_source(wanted: &Layout, team: &[Layout], legs: &[Vec<Leg>]) {
+/// In any one block position, each wanted head comes by exactly one head route.
+fn assert_one_source(wanted: &Layout, team: &[Layout], routes: &[Vec<HeadRoute>]) {
     for (dst, buffer) in (0..).zip(wanted.buffers()) {
         for token in [0, 1, 7, 20, 1 << 20] {
-            let serves = |held: &Layout, leg: &Leg| {
-                let group = &held.groups()[held.buffers()[leg.src as usize].group as usize];
-                leg.dst == dst && holds(group, token)
+            let serves = |held: &Layout, head_route: &HeadRoute| {
+                let group = &held.groups()[held.buffers()[head_route.src as usize].group as usize];
+                head_route.dst == dst && holds(group, token)
             };
-            let heads = team.iter().zip(legs).flat_map(|(held, legs)| {
-                legs.iter().filter(move |leg| serves(held, leg)).map(|leg| leg.heads.clone())
+            let heads = team.iter().zip(routes).flat_map(|(held, routes)| {
+                routes
+                    .iter()
+                    .filter(move |head_route| serves(held, head_route))
+                    .map(|head_route| head_route.heads.clone())
             });
             assert_eq!(merged(heads.collect()), std::slice::from_ref(&buffer.heads));
         }
@@ -118,7 +121,7 @@ impl Rank {
 struct Transfer {
     src: Rank,
     dst: Rank,
-    legs: Vec<Leg>,
+    routes: Vec<HeadRoute>,
     want: Arc<Want>,
 }
 
@@ -126,14 +129,15 @@ impl Transfer {
     fn pairing(&self, knows_src: bool, knows_dst: bool) -> kvferry::Result<Pairing> {
         let [src, dst] = [(&self.src, knows_src), (&self.dst, knows_dst)]
             .map(|(it, known)| (it.layout.clone(), if known { &it.bases[..] } else { &[] }));
-        Pairing::new(src, dst, &self.legs)
+        Pairing::new(src, dst, &self.routes)
     }
 
     fn plan(&self, knows_src: bool, knows_dst: bool) -> Option<Plan> {
         let src = knows_src.then(|| self.src.tables.clone());
         let dst = knows_dst.then(|| self.dst.tables.clone());
         let pairing = self.pairing(knows_src, knows_dst);
-        let plan = pairing.and_then(|it| Plan::new(Arc::new(it), self.want.clone(), src, dst));
+        let plan = pairing
+            .and_then(|it| Plan::new(Arc::new(it), self.want.clone(), self.want.tokens, src, dst));
         plan.inspect_err(|it| assert!(matches!(it.cause(), Cause::Protocol | Cause::Incompatible)))
             .ok()
     }
@@ -157,13 +161,14 @@ impl Transfer {
     /// Every tile that one end cuts, each checked, unless that end refuses something.
     fn tiles(&self, src: bool, dst: bool, parts: &[Part], limit: u64) -> Option<Vec<Tile>> {
         let (mut plan, mut all) = (self.plan(src, dst)?, Vec::new());
-        let cost = |leg: &Leg| {
-            let ((_, from), (buffer, to)) = (self.src.buffer(leg.src), self.dst.buffer(leg.dst));
+        let cost = |head_route: &HeadRoute| {
+            let ((_, from), (buffer, to)) =
+                (self.src.buffer(head_route.src), self.dst.buffer(head_route.dst));
             let longest =
-                u64::from(MAX_HEAD_BYTES) / (leg.heads.len() as u64 * buffer.head_bytes());
+                u64::from(MAX_HEAD_BYTES) / (head_route.heads.len() as u64 * buffer.head_bytes());
             self.want.tokens / from.tokens_per_block.min(to.tokens_per_block).min(longest as u32)
         };
-        if self.legs.iter().any(|leg| cost(leg) > MOST_SPANS) {
+        if self.routes.iter().any(|head_route| cost(head_route) > MOST_SPANS) {
             return None;
         }
         for part in parts {
@@ -173,10 +178,10 @@ impl Transfer {
             while let Some(tile) = tiles.cut(limit) {
                 assert!((1..=limit.max(MAX_HEAD_BYTES.into())).contains(&tile.bytes()));
                 left -= tile.bytes();
-                for (lane, span) in cells(&tile) {
-                    self.assert_ready(part, lane, span);
+                for (head_copy, span) in cells(&tile) {
+                    self.assert_ready(part, head_copy, span);
                     let known = [(End::Src, src), (End::Dst, dst)].into_iter().filter(|it| it.1);
-                    known.for_each(|(end, _)| self.assert_placed(&tile, end, lane, span));
+                    known.for_each(|(end, _)| self.assert_placed(&tile, end, head_copy, span));
                 }
                 assert_packs(&tile, if src { End::Dst } else { End::Src });
                 all.push(tile);
@@ -186,38 +191,42 @@ impl Transfer {
         Some(all)
     }
 
-    fn assert_ready(&self, part: &Part, lane: &Lane, span: &Span) {
-        let (buffer, group) = self.dst.buffer(self.legs[lane.number as usize].dst);
+    fn assert_ready(&self, part: &Part, head_copy: &HeadCopy, span: &Span) {
+        let (buffer, group) = self.dst.buffer(self.routes[head_copy.number as usize].dst);
         let recurrent = group.lifetime == Lifetime::Recurrent;
         let needs = if recurrent { self.want.tokens } else { span.position + span.tokens };
         assert!(part.layers.contains(&buffer.layer) && needs <= part.tokens, "not computed yet");
     }
 
     /// Addresses are linear within a cell, so its corners stand for all its rows.
-    fn assert_placed(&self, tile: &Tile, end: End, lane: &Lane, span: &Span) {
-        let (leg, cell) = (&self.legs[lane.number as usize], tile.cell(end, lane, span));
+    fn assert_placed(&self, tile: &Tile, end: End, head_copy: &HeadCopy, span: &Span) {
+        let (head_route, cell) =
+            (&self.routes[head_copy.number as usize], tile.cell(end, head_copy, span));
         let (rank, index) =
-            if end == End::Src { (&self.src, leg.src) } else { (&self.dst, leg.dst) };
-        assert_eq!(lane.heads as usize, leg.heads.len());
-        assert_eq!(u64::from(lane.head_bytes), rank.buffer(index).0.head_bytes());
-        for head in [0, lane.heads - 1] {
+            if end == End::Src { (&self.src, head_route.src) } else { (&self.dst, head_route.dst) };
+        assert_eq!(head_copy.heads as usize, head_route.heads.len());
+        assert_eq!(u64::from(head_copy.head_bytes), rank.buffer(index).0.head_bytes());
+        for head in [0, head_copy.heads - 1] {
             for token in [0, span.tokens - 1] {
                 let row =
                     cell.address + u64::from(head) * cell.head + u64::from(token) * cell.token;
-                assert_eq!(row, rank.row(index, leg.heads.start + head, span.position + token));
+                assert_eq!(
+                    row,
+                    rank.row(index, head_route.heads.start + head, span.position + token)
+                );
             }
         }
     }
 
     fn assert_covered(&self, tiles: &[Tile]) {
-        let mut moved = vec![Vec::new(); self.legs.len()];
-        for (lane, span) in tiles.iter().flat_map(cells) {
-            moved[lane.number as usize].push(span.position..span.position + span.tokens);
+        let mut moved = vec![Vec::new(); self.routes.len()];
+        for (head_copy, span) in tiles.iter().flat_map(cells) {
+            moved[head_copy.number as usize].push(span.position..span.position + span.tokens);
         }
-        for (leg, moved) in self.legs.iter().zip(moved) {
-            let (group, mut due) = (self.src.buffer(leg.src).1, Vec::new());
+        for (head_route, moved) in self.routes.iter().zip(moved) {
+            let (group, mut due) = (self.src.buffer(head_route.src).1, Vec::new());
             let block = group.tokens_per_block;
-            for range in &self.want.ranges[self.dst.buffer(leg.dst).0.group as usize] {
+            for range in &self.want.ranges[self.dst.buffer(head_route.dst).0.group as usize] {
                 let firsts = (range.start / block * block..range.end).step_by(block as usize);
                 let held = firsts.filter(|&first| holds(group, first));
                 due.extend(held.map(|first| first.max(range.start)..range.end.min(first + block)));
@@ -227,8 +236,10 @@ impl Transfer {
     }
 }
 
-fn cells(tile: &Tile) -> impl Iterator<Item = (&Lane, &Span)> {
-    tile.lanes().iter().flat_map(|lane| tile.spans().iter().map(move |span| (lane, span)))
+fn cells(tile: &Tile) -> impl Iterator<Item = (&HeadCopy, &Span)> {
+    tile.copies()
+        .iter()
+        .flat_map(|head_copy| tile.spans().iter().map(move |span| (head_copy, span)))
 }
 
 /// What the two ends of a stream must agree on.

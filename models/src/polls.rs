@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use kvferry::internals::proto::{
-    Ask, Attempt, Ballot, Call, Core, Flow, Input, Link, Output, Part, Seat, Setup, Stage,
+    Ask, Attempt, Ballot, Call, Core, CoreConfig, Flow, Input, Link, Output, Part, RankId, Stage,
     Submission, ToCtx, Want,
 };
 use kvferry::{Cause, Error, RequestId, Side};
@@ -72,8 +72,9 @@ enum Act {
 
 impl Rank {
     fn new(rank: u32) -> Self {
-        let seat = Seat { instance: 0, rank, size: 2 };
-        let mut core = Core::new(Setup { seat, max_requests: 2, max_parked: 1, history: 0 });
+        let rank_id = RankId { instance: 0, rank, size: 2 };
+        let mut core =
+            Core::new(CoreConfig { rank_id, max_requests: 2, max_parked: 1, history: 0 });
         for id in IDS {
             let send = Submission::Send { id, tokens: 0, tables: Arc::default() };
             core.submit(send, (), &mut Vec::new()).expect("there is room");
@@ -93,9 +94,12 @@ impl Rank {
 
     fn finish(&mut self, id: RequestId) {
         let (attempt, link) = (Attempt(id), Link { id: 0, streamed: true });
-        let (seat, want) = (Seat { instance: 1, rank: 0, size: 1 }, Arc::new(Want::default()));
+        let (rank_id, want) = (RankId { instance: 1, rank: 0, size: 1 }, Arc::new(Want::default()));
         self.step(Input::Ready { attempt, part: Part::ALL, aux: None });
-        self.step(Input::FromGen(link, ToCtx::Ask(Ask { id, attempt, issued: None, seat, want })));
+        self.step(Input::FromGen(
+            link,
+            ToCtx::Ask(Ask { id, attempt, epoch: None, rank_id, want }),
+        ));
         self.step(Input::Ended { flow: Flow { attempt, link }, index: 0, result: Ok(0) });
         self.step(Input::FromGen(link, ToCtx::Read { id, attempt, digest: 0 }));
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::pool::Hold;
+use crate::pool::BlockSet;
 use crate::{Aux, Filled, Lease, Readiness, RequestId, Ticket};
 
 /// A send that has not been submitted.
@@ -11,7 +11,7 @@ use crate::{Aux, Filled, Lease, Readiness, RequestId, Ticket};
 #[must_use = "a request does nothing until it is submitted"]
 pub struct SendRequest {
     pub(super) id: RequestId,
-    pub(super) hold: Arc<Hold>,
+    pub(super) set: Arc<BlockSet>,
     /// The hold still has the right to write.
     pub(super) writable: bool,
     pub(super) aux: Option<Aux>,
@@ -22,13 +22,13 @@ pub struct SendRequest {
 impl SendRequest {
     /// A send of filled blocks, which other sends may share.
     pub fn new(id: RequestId, blocks: impl Into<Filled>) -> Self {
-        let hold = blocks.into().0;
-        Self { id, hold, writable: false, aux: None, readiness: None, timeout: None }
+        let set = blocks.into().0;
+        Self { id, set, writable: false, aux: None, readiness: None, timeout: None }
     }
 
     /// A send of blocks that [`Streaming::write`](crate::Streaming::write) will fill.
     pub fn unfilled(id: RequestId, lease: Lease) -> Self {
-        Self { id, hold: lease.0, writable: true, aux: None, readiness: None, timeout: None }
+        Self { id, set: lease.0, writable: true, aux: None, readiness: None, timeout: None }
     }
 
     /// Adds values that arrive with the cache.

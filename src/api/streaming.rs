@@ -3,11 +3,11 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::handle::Claim;
+use super::handle::RequestHandle;
 use super::{Sending, State};
 use crate::error::ensure;
 use crate::limits::MAX_AUX_BYTES;
-use crate::pool::Hold;
+use crate::pool::BlockSet;
 use crate::proto::{Input, Part};
 use crate::{Aux, Lifetime, Readiness, RequestId, Result, Role, Ticket};
 
@@ -33,11 +33,11 @@ use crate::{Aux, Lifetime, Readiness, RequestId, Result, Role, Ticket};
 #[derive(Debug)]
 #[must_use = "dropping a handle cancels its request"]
 pub struct Streaming {
-    pub(super) claim: Claim,
+    pub(super) handle: RequestHandle,
     pub(super) ticket: Ticket,
     pub(super) aux: Option<Aux>,
     /// The blocks, if this send alone holds them and may write them.
-    pub(super) writer: Option<Arc<Hold>>,
+    pub(super) writer: Option<Arc<BlockSet>>,
     /// For each layer that this rank holds, the tokens below this have been marked ready.
     pub(super) marks: std::collections::BTreeMap<u32, u32>,
 }
@@ -55,7 +55,7 @@ pub(super) fn check_aux(aux: Option<&Aux>) -> Result<()> {
 impl Streaming {
     /// The request's id.
     pub fn id(&self) -> RequestId {
-        self.claim.id
+        self.handle.id
     }
 
     /// What gen needs to receive this request. Any rank's ticket serves the whole team.
@@ -65,7 +65,7 @@ impl Streaming {
 
     /// The state now. A stream can fail before it is finished, for example if gen cancels.
     pub fn state(&self) -> State {
-        self.claim.state()
+        self.handle.state()
     }
 
     /// Writes some tokens of a buffer, as [`Lease::write`](crate::Lease::write) does. Refused if
@@ -81,18 +81,18 @@ impl Streaming {
         tokens: Range<u32>,
         values: &[u8],
     ) -> Result<()> {
-        let Some(hold) = &self.writer else {
+        let Some(set) = &self.writer else {
             return Err(crate::error::error!(BlockInUse, "this send's blocks are shared"));
         };
-        let layout = hold.pool.layout();
+        let layout = set.pool.layout();
         let mark = self.marks.get(&layer).copied().unwrap_or(0);
         let unsent = match layout.buffer(layer, role).map(|it| layout.group_of(it).lifetime) {
-            Some(Lifetime::Recurrent) => mark < hold.tokens,
+            Some(Lifetime::Recurrent) => mark < set.tokens,
             _ => mark <= tokens.start,
         };
         ensure!(unsent, BlockInUse, "layer {layer} is marked ready up to token {mark}");
         // SAFETY: this send alone holds the blocks, and no copy reads tokens that are not marked.
-        unsafe { hold.write(layer, role, Some(tokens), values) }
+        unsafe { set.write(layer, role, Some(tokens), values) }
     }
 
     /// Says that `layers`, by global number, are final for the first `tokens` tokens once `after`
@@ -118,21 +118,21 @@ impl Streaming {
         match check_aux(aux.as_ref()) {
             Ok(()) => self.ready(Part::ALL, aux.map(Arc::new), after),
             Err(error) => {
-                self.claim.team.hub().step(Input::Fail { attempt: self.claim.attempt, error })
+                self.handle.team.shared().step(Input::Fail { attempt: self.handle.attempt, error })
             }
         }
-        Sending { claim: self.claim, ticket: self.ticket }
+        Sending { handle: self.handle, ticket: self.ticket }
     }
 
     /// Fails the send, and returns a handle that gives the blocks back.
     pub fn cancel(self) -> Sending {
-        self.claim.cancel();
-        Sending { claim: self.claim, ticket: self.ticket }
+        self.handle.cancel();
+        Sending { handle: self.handle, ticket: self.ticket }
     }
 
     fn ready(&self, part: Part, aux: Option<Arc<Aux>>, after: Option<Readiness>) {
-        let attempt = self.claim.attempt;
+        let attempt = self.handle.attempt;
         let input = Input::Ready { attempt, part, aux };
-        self.claim.team.hub().update(|state| state.step_after(attempt, after, input));
+        self.handle.team.shared().update(|state| state.step_after(attempt, after, input));
     }
 }

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use super::handle::{Claim, cancellation};
+use super::handle::{RequestHandle, cancellation};
 use super::streaming::check_aux;
 use super::{
     Failed, Prepared, ReceiveRequest, Received, Receiving, Report, SendRequest, Sending, Streaming,
@@ -17,10 +17,10 @@ use super::{
 use crate::config::FOREVER;
 use crate::driver::Launch;
 use crate::error::{ensure, error};
-use crate::hub::State;
 use crate::limits::MAX_TEAM;
-use crate::pool::Hold;
-use crate::proto::{Attempt, Input, Interest, Part, Seat, Submission};
+use crate::pool::BlockSet;
+use crate::proto::{Attempt, Input, Interest, Part, RankId, Submission};
+use crate::shared::State;
 use crate::team::{Team, gather};
 use crate::wire::{Member, random_id};
 use crate::{
@@ -88,11 +88,11 @@ impl Transceiver {
             Some(team) => gather(team.as_mut(), &ours, config.agreement_timeout)?,
             None => vec![ours],
         };
-        let (seat, address) =
-            (Seat { instance: all[0].0, rank, size }, all[0].1.address.as_str().into());
-        let (hub, driver) =
-            launch.spawn(seat, all.into_iter().map(|(_, member)| member).collect())?;
-        let team = Arc::new(Team::new(hub, team, config.agreement_timeout));
+        let (rank_id, address) =
+            (RankId { instance: all[0].0, rank, size }, all[0].1.address.as_str().into());
+        let (shared, driver) =
+            launch.spawn(rank_id, all.into_iter().map(|(_, member)| member).collect())?;
+        let team = Arc::new(Team::new(shared, team, config.agreement_timeout));
         Ok(Self { team, pool: pool.clone(), config, address, driver: Mutex::new(Some(driver)) })
     }
 
@@ -108,7 +108,7 @@ impl Transceiver {
 
     /// A ticket for a request that may not have been submitted yet, so that gen can ask first.
     pub fn ticket(&self, id: RequestId) -> Ticket {
-        self.team.hub().read(|state| state.core().ticket(self.address.clone(), id))
+        self.team.shared().read(|state| state.core().ticket(self.address.clone(), id))
     }
 
     /// Offers a request's blocks to whichever gen team asks with its ticket.
@@ -138,11 +138,11 @@ impl Transceiver {
     ) -> Result<Sending, Failed<Filled>> {
         let (aux, readiness) = (request.aux.take(), request.readiness.take());
         let checked = check_aux(aux.as_ref());
-        let (claim, ticket) = self.open_send(request, checked, |state, attempt| {
+        let (handle, ticket) = self.open_send(request, checked, |state, attempt| {
             let ready = Input::Ready { attempt, part: Part::ALL, aux: aux.map(Arc::new) };
             state.step_after(attempt, readiness, ready);
         })?;
-        Ok(Sending { claim, ticket })
+        Ok(Sending { handle, ticket })
     }
 
     /// Opens a send whose layers or tokens are marked ready as prefill produces them.
@@ -154,32 +154,32 @@ impl Transceiver {
         mut request: SendRequest,
     ) -> Result<Streaming, Failed<Filled>> {
         let (aux, readiness) = (request.aux.take(), request.readiness.take());
-        let writer = request.writable.then(|| request.hold.clone());
-        let (claim, ticket) = self.open_send(request, check_aux(aux.as_ref()), |_, _| {})?;
+        let writer = request.writable.then(|| request.set.clone());
+        let (handle, ticket) = self.open_send(request, check_aux(aux.as_ref()), |_, _| {})?;
         let marks = self.pool.layout().buffers().iter().map(|buffer| (buffer.layer, 0)).collect();
-        let mut streaming = Streaming { claim, ticket, aux, writer, marks };
+        let mut streaming = Streaming { handle, ticket, aux, writer, marks };
         streaming.mark_ready(0..0, 0, readiness);
         Ok(streaming)
     }
 
     fn open_send(
         &self,
-        SendRequest { id, hold, timeout, .. }: SendRequest,
+        SendRequest { id, set, timeout, .. }: SendRequest,
         checked: Result<()>,
         then: impl FnOnce(&mut State, Attempt),
-    ) -> Result<(Claim, Ticket), Failed<Filled>> {
-        let submission = Submission::Send { id, tokens: hold.tokens, tables: hold.tables.clone() };
+    ) -> Result<(RequestHandle, Ticket), Failed<Filled>> {
+        let submission = Submission::Send { id, tokens: set.tokens, tables: set.tables.clone() };
         // Issued first, because a decline that was waiting ends the send within its submission.
-        let opened = self.team.hub().update(|state| {
+        let opened = self.team.shared().update(|state| {
             let ticket = state.core().ticket(self.address.clone(), id);
-            let claim = self.open(state, submission, hold, timeout, checked)?;
-            then(state, claim.attempt);
-            Ok((claim, ticket))
+            let handle = self.open(state, submission, set, timeout, checked)?;
+            then(state, handle.attempt);
+            Ok((handle, ticket))
         });
-        opened.map_err(|(error, hold): (_, Option<_>)| Failed {
+        opened.map_err(|(error, set): (_, Option<_>)| Failed {
             id,
             error,
-            blocks: hold.map(Hold::into_filled),
+            blocks: set.map(BlockSet::into_filled),
         })
     }
 
@@ -202,20 +202,16 @@ impl Transceiver {
         &self,
         request: ReceiveRequest,
     ) -> Result<Receiving, Failed<Lease>> {
-        let ReceiveRequest { ticket, lease: Lease(hold), readiness, timeout } = request;
-        let want = Arc::new(hold.pool.layout().want(hold.tokens, &hold.tables));
+        let ReceiveRequest { ticket, lease: Lease(set), readiness, timeout } = request;
+        let want = Arc::new(set.pool.layout().want(set.tokens, &set.tables));
         let id = ticket.id();
-        let submission = Submission::Receive { ticket, want, tables: hold.tables.clone() };
-        let opened = self.team.hub().update(|state| {
-            let claim = self.open(state, submission, hold, timeout, Ok(()))?;
-            state.step_after(claim.attempt, readiness, Input::Writable(claim.attempt));
-            Ok(Receiving { claim })
+        let submission = Submission::Receive { ticket, want, tables: set.tables.clone() };
+        let opened = self.team.shared().update(|state| {
+            let handle = self.open(state, submission, set, timeout, Ok(()))?;
+            state.step_after(handle.attempt, readiness, Input::Writable(handle.attempt));
+            Ok(Receiving { handle })
         });
-        opened.map_err(|(error, hold): (_, Option<_>)| Failed {
-            id,
-            error,
-            blocks: hold.map(Lease),
-        })
+        opened.map_err(|(error, set): (_, Option<_>)| Failed { id, error, blocks: set.map(Lease) })
     }
 
     /// Receives a ticket's request, and returns with its final state.
@@ -237,21 +233,21 @@ impl Transceiver {
         &self,
         state: &mut State,
         submission: Submission,
-        hold: Arc<Hold>,
+        set: Arc<BlockSet>,
         timeout: Option<Duration>,
         checked: Result<()>,
-    ) -> Result<Claim, (Error, Option<Arc<Hold>>)> {
+    ) -> Result<RequestHandle, (Error, Option<Arc<BlockSet>>)> {
         let (side, id) = submission.key();
         let foreign = || error!(InvalidInput, "the blocks belong to another pool");
         let submitted = match checked
-            .and_then(|()| hold.pool.is(&self.pool).then_some(()).ok_or_else(foreign))
+            .and_then(|()| set.pool.is(&self.pool).then_some(()).ok_or_else(foreign))
         {
-            Ok(()) => state.submit(submission, hold, timeout),
-            Err(error) => Err((error, Some(hold))),
+            Ok(()) => state.submit(submission, set, timeout),
+            Err(error) => Err((error, Some(set))),
         };
         let attempt =
             submitted.inspect_err(|(error, _)| state.count_refusal(side, error.cause()))?;
-        Ok(Claim::new(self.team.clone(), id, attempt))
+        Ok(RequestHandle::new(self.team.clone(), id, attempt))
     }
 
     /// Reports the sends that have ended. In a team, every rank must make the same polls in the
@@ -280,7 +276,7 @@ impl Transceiver {
     /// Cancels an open request by its id, and says whether there was one. Its blocks come back
     /// through its handle. In a team, one rank's cancel fails it on all.
     pub fn cancel_request(&self, side: Side, id: RequestId) -> bool {
-        self.team.hub().update(|state| {
+        self.team.shared().update(|state| {
             let open = state.core().attempt(side, id);
             open.map(|attempt| state.step(cancellation(attempt))).is_some()
         })
@@ -289,23 +285,23 @@ impl Transceiver {
     /// On gen: tells ctx that this ticket will never be received, which frees its blocks. One
     /// rank's word is enough, but no rank of its team may then receive the ticket.
     pub fn decline(&self, ticket: Ticket) {
-        self.team.hub().step(Input::Decline(ticket));
+        self.team.shared().step(Input::Decline(ticket));
     }
 
     /// On ctx: says that this id's tickets will get no send, which fails their receives. Every
     /// rank of a team must call it. It does nothing to a send that is open.
     pub fn reject(&self, id: RequestId) {
-        self.team.hub().step(Input::Reject(id));
+        self.team.shared().step(Input::Reject(id));
     }
 
     /// What each open request waits for, and which back end each link uses and why.
     pub fn status(&self) -> Status {
-        self.team.hub().read(State::status)
+        self.team.shared().read(State::status)
     }
 
     /// Counters and gauges.
     pub fn metrics(&self) -> Metrics {
-        Metrics { usage: self.pool.usage(), ..self.team.hub().read(State::metrics) }
+        Metrics { usage: self.pool.usage(), ..self.team.shared().read(State::metrics) }
     }
 
     /// Fails every open request, waits until no copy or peer touches the pool, and unregisters it.
@@ -315,7 +311,7 @@ impl Transceiver {
     pub fn shutdown(&self) -> Result<()> {
         let mut driver = self.driver.lock().unwrap_or_else(PoisonError::into_inner);
         let Some(thread) = driver.take() else { return Ok(()) };
-        self.team.hub().update(State::shut_down);
+        self.team.shared().update(State::shut_down);
         self.team.leave();
         // A task's waker runs on the driver's thread, and may drop the last owner of this.
         if thread.thread().id() == std::thread::current().id() {

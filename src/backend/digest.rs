@@ -11,10 +11,10 @@ fn mix(value: u64) -> u64 {
     value ^ (value >> 32)
 }
 
-/// The salt of the row at a leg's `head`, counted from the leg's first, and a request's token.
+/// The salt of the row at a head route's `head`, counted from the head route's first, and a request's token.
 #[inline]
-pub fn row_salt(leg: u32, head: u32, position: u32) -> u64 {
-    mix(u64::from(leg) << 48 | u64::from(head) << 24 | u64::from(position))
+pub fn row_salt(head_route: u32, head: u32, position: u32) -> u64 {
+    mix(u64::from(head_route) << 48 | u64::from(head) << 24 | u64::from(position))
 }
 
 /// The term of a row's `index`-th little-endian word. A short last word is padded with zeros.

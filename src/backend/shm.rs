@@ -85,10 +85,10 @@ impl Mapping for Mapped {
     }
 }
 
-/// Maps the segments of a peer's card, which must have at least these sizes.
-pub fn import(card: &[u8], sizes: &[u64]) -> Result<Box<dyn Mapping>> {
-    let locators: Vec<Locator> = wire::decode(card)?;
-    ensure!(locators.len() >= sizes.len(), Protocol, "the card has too few regions");
+/// Maps the segments of a peer's connect info, which must have at least these sizes.
+pub fn import(connect_info: &[u8], sizes: &[u64]) -> Result<Box<dyn Mapping>> {
+    let locators: Vec<Locator> = wire::decode(connect_info)?;
+    ensure!(locators.len() >= sizes.len(), Protocol, "the connect info has too few regions");
     let maps = locators.iter().zip(sizes).map(|(locator, &size)| map(locator, size));
     let maps = maps.collect::<Result<Vec<_>>>()?;
     let bases = maps.iter().map(Pages::address).collect();

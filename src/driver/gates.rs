@@ -5,8 +5,8 @@ use std::sync::{Arc, mpsc};
 use std::task::{Wake, Waker};
 
 use crate::Readiness;
-use crate::hub::Report;
 use crate::proto::{Attempt, Input};
+use crate::shared::DriverEvent;
 
 /// Tells the driver whose event has fired, so that it looks at no other.
 struct Fired {
@@ -41,7 +41,7 @@ impl Gates {
         attempt: Attempt,
         event: Option<Readiness>,
         input: Input,
-        reports: &mut Vec<Report>,
+        reports: &mut Vec<DriverEvent>,
     ) {
         self.waiting.entry(attempt).or_default().push_back((event, input));
         self.open(attempt, reports);
@@ -51,7 +51,7 @@ impl Gates {
         self.waiting.remove(&attempt);
     }
 
-    pub fn open_fired(&mut self, reports: &mut Vec<Report>) -> bool {
+    pub fn open_fired(&mut self, reports: &mut Vec<DriverEvent>) -> bool {
         let before = reports.len();
         while let Ok(attempt) = self.fired.try_recv() {
             self.open(attempt, reports);
@@ -59,15 +59,15 @@ impl Gates {
         reports.len() > before
     }
 
-    fn open(&mut self, attempt: Attempt, reports: &mut Vec<Report>) {
+    fn open(&mut self, attempt: Attempt, reports: &mut Vec<DriverEvent>) {
         let Some(mut inputs) = self.waiting.remove(&attempt) else { return };
         let fired = Fired { attempt, queue: self.queue.clone(), driver: self.driver.clone() };
         let waker = Waker::from(Arc::new(fired));
         while let Some((event, input)) = inputs.pop_front() {
             match event.as_ref().map_or(Some(Ok(())), |event| event.poll(&waker)) {
-                Some(Ok(())) => reports.push(Report::Input(input)),
+                Some(Ok(())) => reports.push(DriverEvent::Input(input)),
                 Some(Err(error)) => {
-                    return reports.push(Report::Input(Input::Fail { attempt, error }));
+                    return reports.push(DriverEvent::Input(Input::Fail { attempt, error }));
                 }
                 None => {
                     inputs.push_front((event, input));

@@ -9,14 +9,14 @@ use std::thread::JoinHandle;
 use mio::net::TcpListener;
 use mio::{Interest, Poll};
 
+use super::backends::Backends;
 use super::links::Links;
-use super::paths::Paths;
 use super::{Driver, Gates, LISTENER, Life, WAKER};
 use crate::backend::{Copier, cuda, shm, ucx};
 use crate::config::is_loopback;
 use crate::error::error;
-use crate::hub::Hub;
-use crate::proto::Seat;
+use crate::proto::RankId;
+use crate::shared::Shared;
 use crate::wire::Member;
 use crate::{Backend, Config, Error, Pool, Result};
 
@@ -68,52 +68,57 @@ impl Launch {
     /// Returns once the back ends have started, or with why they could not.
     pub fn spawn(
         self,
-        seat: Seat,
+        rank_id: RankId,
         members: Vec<Member>,
-    ) -> Result<(Arc<Hub>, JoinHandle<Result<()>>)> {
+    ) -> Result<(Arc<Shared>, JoinHandle<Result<()>>)> {
         let poll = Poll::new().map_err(failed)?;
         let waker = mio::Waker::new(poll.registry(), WAKER).map_err(failed)?;
         let waker = Waker::from(Arc::new(WakeDriver(waker)));
-        let hub = Arc::new(Hub::new(seat, &self.config, waker.clone()));
+        let shared = Arc::new(Shared::new(rank_id, &self.config, waker.clone()));
         let (started, has_started) = mpsc::channel();
-        let shared = hub.clone();
+        let for_driver = shared.clone();
         let run = move || {
-            let driver = self.build(shared, poll, waker, seat, members)?;
+            let driver = self.build(for_driver, poll, waker, rank_id, members)?;
             let _ = started.send(());
             supervise(driver)
         };
         let thread =
             std::thread::Builder::new().name("kvferry".into()).spawn(run).map_err(failed)?;
         match has_started.recv() {
-            Ok(()) => Ok((hub, thread)),
+            Ok(()) => Ok((shared, thread)),
             Err(_) => Err(thread.join().ok().and_then(Result::err).unwrap_or_else(panicked)),
         }
     }
 
     fn build(
         mut self,
-        hub: Arc<Hub>,
+        shared: Arc<Shared>,
         poll: Poll,
         waker: Waker,
-        seat: Seat,
+        rank_id: RankId,
         members: Vec<Member>,
     ) -> Result<Driver> {
         let registry = || poll.registry().try_clone().map_err(failed);
         poll.registry()
             .register(&mut self.listener, LISTENER, Interest::READABLE)
             .map_err(failed)?;
-        let paths = Paths::new(&self.pool, &self.config, is_loopback(&self.bound), registry()?)?;
+        let backends =
+            Backends::new(&self.pool, &self.config, is_loopback(&self.bound), registry()?)?;
         let copier = match self.copier {
             Some(copier) => copier,
-            None => paths.copier(waker.clone())?,
+            None => backends.copier(waker.clone())?,
         };
         let Config { spin, drain_timeout, .. } = self.config;
-        let host =
-            super::links::Host { seat, members: Arc::new(members), config: self.config, paths };
+        let host = super::links::Host {
+            rank_id,
+            members: Arc::new(members),
+            config: self.config,
+            backends,
+        };
         let links = Links::new(host, self.listener, registry()?, copier, waker.clone());
         let (gates, alarms) = (Gates::new(waker), Default::default());
         Ok(Driver {
-            hub,
+            shared,
             pool: self.pool,
             poll,
             links,
@@ -134,7 +139,7 @@ fn supervise(mut driver: Driver) -> Result<()> {
     let ran = catch_unwind(AssertUnwindSafe(|| driver.run())).unwrap_or_else(|_| Err(panicked()));
     if let Err(error) = &ran {
         tracing::error!(%error, "the driver has stopped");
-        driver.hub.update(|state| state.lose_driver(error.clone()));
+        driver.shared.update(|state| state.lose_driver(error.clone()));
     }
     driver.dismantle().and(ran)
 }

@@ -4,11 +4,11 @@
 //! small one nor a heartbeat.
 
 mod alarms;
+mod backends;
 mod gates;
 mod launch;
 mod links;
 mod mover;
-mod paths;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -20,8 +20,8 @@ pub use self::gates::Gates;
 pub use self::launch::{Launch, probe};
 use self::links::Links;
 use crate::error::{ensure, error};
-use crate::hub::{Hub, InFlight, Report, Work};
 use crate::proto::{Input, Output, Timer};
+use crate::shared::{DriverCommand, DriverEvent, InFlight, Shared};
 use crate::wire::Frame;
 use crate::{Pool, Result};
 
@@ -42,7 +42,7 @@ enum Life {
 }
 
 struct Driver {
-    hub: Arc<Hub>,
+    shared: Arc<Shared>,
     pool: Pool,
     poll: Poll,
     links: Links,
@@ -71,7 +71,7 @@ impl Driver {
             } else if now < worked_at + self.spin {
                 std::thread::yield_now();
                 Some(Duration::ZERO)
-            } else if self.links.arm() && self.hub.rest() {
+            } else if self.links.arm() && self.shared.rest() {
                 self.next_alarm().map(|at| at.saturating_duration_since(now))
             } else {
                 self.sync();
@@ -104,10 +104,10 @@ impl Driver {
 
     /// Trades reports for work until the core has heard everything.
     fn sync(&mut self) -> bool {
-        let busy = self.hub.may_have_work() || !self.links.reports.is_empty();
+        let busy = self.shared.may_have_work() || !self.links.reports.is_empty();
         let mut again = busy;
         while again {
-            for work in self.hub.exchange(&mut self.links.reports) {
+            for work in self.shared.exchange(&mut self.links.reports) {
                 self.execute(work);
             }
             again = !self.links.reports.is_empty();
@@ -115,21 +115,21 @@ impl Driver {
         busy
     }
 
-    fn execute(&mut self, work: Work) {
+    fn execute(&mut self, work: DriverCommand) {
         match work {
-            Work::Core(output) => self.carry_out(output),
-            Work::Arm(timer, at) => {
+            DriverCommand::Core(output) => self.carry_out(output),
+            DriverCommand::Arm(timer, at) => {
                 self.alarms.set(Alarm::Core(timer), at);
                 if let Timer::Drain(attempt) = timer {
                     self.alarms.set(Alarm::Stuck(attempt), at - self.drain_timeout / 2);
                 }
             }
-            Work::Gate(attempt, readiness, input) => {
+            DriverCommand::Gate(attempt, readiness, input) => {
                 self.gates.add(attempt, readiness, input, &mut self.links.reports);
             }
-            Work::Exit => self.life = Life::Draining,
+            DriverCommand::Exit => self.life = Life::Draining,
             #[cfg(feature = "internals")]
-            Work::Ring(timer) => self.alarms.hasten(Alarm::Core(timer)),
+            DriverCommand::Ring(timer) => self.alarms.hasten(Alarm::Core(timer)),
         }
     }
 
@@ -154,7 +154,7 @@ impl Driver {
                 }
             }
             Output::Arm(_) | Output::Finished(_) | Output::Release(_) => {
-                unreachable!("the hub handles these itself")
+                unreachable!("the shared handles these itself")
             }
         }
     }
@@ -163,7 +163,9 @@ impl Driver {
         let now = Instant::now();
         while let Some(alarm) = self.alarms.pop_due(now) {
             match alarm {
-                Alarm::Core(timer) => self.links.reports.push(Report::Input(Input::Expired(timer))),
+                Alarm::Core(timer) => {
+                    self.links.reports.push(DriverEvent::Input(Input::Expired(timer)))
+                }
                 // Only closing its link can end a chunk that the peer sits on.
                 Alarm::Stuck(attempt) => {
                     for link in self.links.mover.stuck_links(attempt) {
@@ -183,7 +185,7 @@ impl Driver {
 
     fn has_ended(&mut self, now: Instant) -> bool {
         if self.life == Life::Draining
-            && self.hub.read(|state| state.core().open_requests().len() == 0)
+            && self.shared.read(|state| state.core().open_requests().len() == 0)
         {
             self.life = Life::Closing(now + self.drain_timeout);
             self.links.shut_down();

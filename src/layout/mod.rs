@@ -20,8 +20,8 @@ pub use describe::{Buffer, Group, Lifetime, Role, Stripe};
 pub use element::Element;
 pub use geometry::{Geometry, Order, Paging, Shard, Tensor};
 pub use plan::{Plan, Tiles};
-pub use route::{Leg, Pairing, route};
-pub use tile::{End, Lane, Place, Span, Tile};
+pub use route::{HeadRoute, Pairing, route};
+pub use tile::{End, HeadCopy, Place, Span, Tile};
 
 use crate::Result;
 use crate::bounded::at_most;

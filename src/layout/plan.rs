@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::route::Class;
-use super::{Group, Lane, Lifetime, Pairing, Span, Tile, check_tokens};
+use super::{Group, HeadCopy, Lifetime, Pairing, Span, Tile, check_tokens};
 use crate::error::{ensure, error};
 use crate::limits::MAX_HEAD_BYTES;
 use crate::proto::{Part, Tables, Want};
@@ -22,9 +22,11 @@ const TYPICAL_MOST_SPANS: usize = 1 << 14;
 pub struct Plan {
     pairing: Arc<Pairing>,
     want: Arc<Want>,
+    /// The send's length. Gen may want a prefix of it.
+    send_tokens: u32,
     src: Option<Arc<Tables>>,
     dst: Option<Arc<Tables>>,
-    /// For each class and lane, the tokens below this have been planned.
+    /// For each class and head copy, the tokens below this have been planned.
     marks: Vec<Vec<u32>>,
 }
 
@@ -33,14 +35,16 @@ impl Plan {
     pub fn new(
         pairing: Arc<Pairing>,
         want: Arc<Want>,
+        send_tokens: u32,
         src: Option<Arc<Tables>>,
         dst: Option<Arc<Tables>>,
     ) -> Result<Self> {
-        let malformed = |error: Error| Error::new(Cause::Protocol, error.detail().to_owned());
-        check_tokens(want.tokens).map_err(malformed)?;
-        for (layout, tables) in [(&pairing.src, &src), (&pairing.dst, &dst)] {
+        check_tokens(want.tokens).and(check_tokens(send_tokens)).map_err(malformed)?;
+        ensure!(want.tokens <= send_tokens, Protocol, "the want is longer than the send");
+        let ends = [(&pairing.src, send_tokens, &src), (&pairing.dst, want.tokens, &dst)];
+        for (layout, tokens, tables) in ends {
             if let Some(tables) = tables {
-                layout.check_tables(want.tokens, tables).map_err(malformed)?;
+                layout.check_tables(tokens, tables).map_err(malformed)?;
             }
         }
         let groups = pairing.dst.groups();
@@ -52,9 +56,24 @@ impl Plan {
             let end = ranges.iter().try_fold(0, ascend);
             let fits = end.is_some_and(|end| end <= group.extent(want.tokens));
             ensure!(fits, Protocol, "the wanted tokens are out of order or out of range");
+            ensure!(
+                group.lifetime != Lifetime::Recurrent
+                    || ranges.is_empty()
+                    || want.tokens == send_tokens,
+                Incompatible,
+                "tokens: gen wants recurrent state after {}, and ctx has it after {send_tokens}",
+                want.tokens
+            );
         }
-        let marks = pairing.classes.iter().map(|class| vec![0; class.lanes.len()]).collect();
-        Ok(Self { pairing, want, src, dst, marks })
+        let marks = pairing.classes.iter().map(|class| vec![0; class.copies.len()]).collect();
+        Ok(Self { pairing, want, send_tokens, src, dst, marks })
+    }
+
+    /// Takes ctx's tables again, after a stream has added blocks to them.
+    pub fn update_source(&mut self, src: Arc<Tables>) -> Result<()> {
+        self.pairing.src.check_tables(self.send_tokens, &src).map_err(malformed)?;
+        self.src = Some(src);
+        Ok(())
     }
 
     /// Plans what `parts` add to the earlier parts, as if they were one.
@@ -70,24 +89,24 @@ impl Plan {
                 Lifetime::Recurrent => u32::from(part.tokens >= self.want.tokens),
                 Lifetime::Full | Lifetime::Window { .. } => part.tokens.min(self.want.tokens),
             };
-            let mut by_tokens: BTreeMap<(u32, u32), (u32, Vec<Lane>)> = BTreeMap::new();
-            for (&(layer, lane), mark) in class.lanes.iter().zip(&mut self.marks[index]) {
+            let mut by_tokens: BTreeMap<(u32, u32), (u32, Vec<HeadCopy>)> = BTreeMap::new();
+            for (&(layer, head_copy), mark) in class.copies.iter().zip(&mut self.marks[index]) {
                 let naming = parts.clone().into_iter().filter(|part| part.layers.contains(&layer));
                 if let Some(to) = naming.map(ready).max().filter(|to| *mark < *to) {
                     let from = std::mem::replace(mark, to);
-                    by_tokens.entry((from, to)).or_insert((layer, Vec::new())).1.push(lane);
+                    by_tokens.entry((from, to)).or_insert((layer, Vec::new())).1.push(head_copy);
                 }
             }
-            for ((from, to), (layer, lanes)) in by_tokens {
-                let widest = lanes.iter().map(Lane::token_bytes).max().unwrap_or(1);
+            for ((from, to), (layer, copies)) in by_tokens {
+                let widest = copies.iter().map(HeadCopy::token_bytes).max().unwrap_or(1);
                 let longest = (u64::from(MAX_HEAD_BYTES) / widest) as u32;
                 let spans = self.spans(class, layer, from..to, longest)?;
                 if !spans.is_empty() {
-                    batches.push_back(Batch { lanes, spans: spans.into() });
+                    batches.push_back(Batch { copies, spans: spans.into() });
                 }
             }
         }
-        Ok(Tiles { batches, lane: 0, span: 0 })
+        Ok(Tiles { batches, head_copy: 0, span: 0 })
     }
 
     /// Cuts the wanted tokens `within` a range at both sides' block edges.
@@ -118,7 +137,7 @@ impl Plan {
                     let Some(dst_block) = dst.block() else { return Err(gap("gen", cut, layer)) };
                     if from.lifetime != Lifetime::Full {
                         // A held block may still have tokens that ctx's window has dropped.
-                        let live = from.live_in(src.index, self.want.tokens);
+                        let live = from.live_in(src.index, self.send_tokens);
                         let kept = live
                             .map(|it| it.end.min(cut.end).saturating_sub(it.start.max(cut.start)));
                         if kept.sum::<u32>() < tokens {
@@ -144,6 +163,10 @@ impl Plan {
         }
         Ok(spans)
     }
+}
+
+fn malformed(error: Error) -> Error {
+    Error::new(Cause::Protocol, error.detail().to_owned())
 }
 
 #[cold]
@@ -187,10 +210,10 @@ impl<'a> Walk<'a> {
     }
 }
 
-/// Every lane, over every span.
+/// Every head copy, over every span.
 #[derive(Debug)]
 struct Batch {
-    lanes: Vec<Lane>,
+    copies: Vec<HeadCopy>,
     /// Not a slice, which would take a copy to make.
     spans: Arc<Vec<Span>>,
 }
@@ -199,7 +222,7 @@ struct Batch {
 #[derive(Debug, Default)]
 pub struct Tiles {
     batches: VecDeque<Batch>,
-    lane: usize,
+    head_copy: usize,
     span: usize,
 }
 
@@ -207,32 +230,33 @@ impl Tiles {
     /// The bytes of the batches that are not wholly cut yet.
     pub fn bytes(&self) -> u64 {
         let bytes = |batch: &Batch| {
-            batch.lanes.iter().map(Lane::token_bytes).sum::<u64>() * Span::total(&batch.spans)
+            batch.copies.iter().map(HeadCopy::token_bytes).sum::<u64>() * Span::total(&batch.spans)
         };
         self.batches.iter().map(bytes).sum()
     }
 
-    /// The next tile: as many whole lanes as fit in `limit` bytes, or else as many spans of one
-    /// lane, and at least one.
+    /// The next tile: as many whole head copies as fit in `limit` bytes, or else as many spans of one
+    /// head copy, and at least one.
     pub fn cut(&mut self, limit: u64) -> Option<Tile> {
-        let Batch { lanes, spans } = self.batches.front()?;
-        let (first, rest) = (self.lane, &spans[self.span..]);
+        let Batch { copies, spans } = self.batches.front()?;
+        let (first, rest) = (self.head_copy, &spans[self.span..]);
         let (tokens, mut bytes) = (Span::total(rest), 0);
-        let fits = |lane: &&Lane| {
-            bytes += lane.token_bytes() * tokens;
+        let fits = |head_copy: &&HeadCopy| {
+            bytes += head_copy.token_bytes() * tokens;
             bytes <= limit
         };
-        let whole = if self.span == 0 { lanes[first..].iter().take_while(fits).count() } else { 0 };
-        let room = limit / lanes[first].token_bytes();
+        let whole =
+            if self.span == 0 { copies[first..].iter().take_while(fits).count() } else { 0 };
+        let room = limit / copies[first].token_bytes();
         let taken = rest
             .partition_point(|span| u64::from(span.before + span.tokens - rest[0].before) <= room);
         let (lane_end, span_end) = (first + whole.max(1), self.span + taken.max(1));
-        let tile = Tile::new(lanes[first..lane_end].to_vec(), spans.clone(), self.span..span_end);
-        (self.lane, self.span) =
+        let tile = Tile::new(copies[first..lane_end].to_vec(), spans.clone(), self.span..span_end);
+        (self.head_copy, self.span) =
             if span_end == spans.len() { (lane_end, 0) } else { (first, span_end) };
-        if self.lane == lanes.len() {
+        if self.head_copy == copies.len() {
             self.batches.pop_front();
-            self.lane = 0;
+            self.head_copy = 0;
         }
         Some(tile)
     }

@@ -6,14 +6,14 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Buffer, Lane, Layout, Lifetime, Place};
+use super::{Buffer, HeadCopy, Layout, Lifetime, Place};
 use crate::Result;
 use crate::error::{ensure, error};
 use crate::limits::{MAX_HEAD_BYTES, MAX_LEGS};
 
 /// Some heads of one of gen's buffers, and the ctx buffer that they come from.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Leg {
+pub struct HeadRoute {
     pub src: u32,
     pub dst: u32,
     pub heads: Range<u32>,
@@ -29,8 +29,13 @@ struct Holder<'a> {
 }
 
 /// Chooses one source for every byte that gen rank `rank` of `size` can want, and returns the
-/// legs of each ctx rank.
-pub fn route(wanted: &Layout, rank: u32, size: u32, ctx: &[&Layout]) -> Result<Vec<Vec<Leg>>> {
+/// head routes of each ctx rank.
+pub fn route(
+    wanted: &Layout,
+    rank: u32,
+    size: u32,
+    ctx: &[&Layout],
+) -> Result<Vec<Vec<HeadRoute>>> {
     let mut holders: HashMap<_, Vec<Holder>> = HashMap::new();
     for (rank, &layout) in ctx.iter().enumerate() {
         for (index, buffer) in (0..).zip(layout.buffers()) {
@@ -38,7 +43,7 @@ pub fn route(wanted: &Layout, rank: u32, size: u32, ctx: &[&Layout]) -> Result<V
             holders.entry((buffer.layer, buffer.role)).or_default().push(holder);
         }
     }
-    let mut legs = vec![Vec::new(); ctx.len()];
+    let mut routes = vec![Vec::new(); ctx.len()];
     for (dst, buffer) in (0..).zip(wanted.buffers()) {
         let holders = holders.get(&(buffer.layer, buffer.role)).map_or(&[][..], Vec::as_slice);
         for holder in holders {
@@ -47,20 +52,20 @@ pub fn route(wanted: &Layout, rank: u32, size: u32, ctx: &[&Layout]) -> Result<V
         let mut head = buffer.heads.start;
         while head < buffer.heads.end {
             let sources = choose(holders, buffer, head, rank as usize, size as usize)?;
-            // One token of a leg must fit in a chunk.
+            // One token of a head route must fit in a chunk.
             let most = head + (u64::from(MAX_HEAD_BYTES) / buffer.head_bytes()) as u32;
             let ends = sources.iter().map(|source| source.buffer.heads.end);
             let end = ends.fold(buffer.heads.end.min(most), u32::min);
             for source in sources {
-                let legs = &mut legs[source.rank];
-                ensure!(legs.len() < MAX_LEGS, Incompatible, "more than {MAX_LEGS} head ranges");
-                legs.push(Leg { src: source.index, dst, heads: head..end });
+                let routes = &mut routes[source.rank];
+                ensure!(routes.len() < MAX_LEGS, Incompatible, "more than {MAX_LEGS} head ranges");
+                routes.push(HeadRoute { src: source.index, dst, heads: head..end });
             }
             head = end;
         }
     }
     check_roles(wanted, ctx)?;
-    Ok(legs)
+    Ok(routes)
 }
 
 /// One holder of `head` for each stripe. Gen's ranks, and then layers, take turns over replicas.
@@ -127,16 +132,16 @@ fn check_roles(wanted: &Layout, ctx: &[&Layout]) -> Result<()> {
     Ok(())
 }
 
-/// The legs that move between two groups, and so share their token spans.
+/// The head routes that move between two groups, and so share their token spans.
 #[derive(Debug)]
 pub(super) struct Class {
     pub src_group: usize,
     pub dst_group: usize,
-    /// Each leg's layer and lane.
-    pub lanes: Vec<(u32, Lane)>,
+    /// Each head route's layer and head copy.
+    pub copies: Vec<(u32, HeadCopy)>,
 }
 
-/// Two ranks' layouts and the checked legs between them. Both ends of a link build the same one,
+/// Two ranks' layouts and the checked head routes between them. Both ends of a link build the same one,
 /// but for the addresses.
 #[derive(Debug)]
 pub struct Pairing {
@@ -151,29 +156,34 @@ impl Pairing {
     pub fn new(
         (src, src_bases): (Arc<Layout>, &[u64]),
         (dst, dst_bases): (Arc<Layout>, &[u64]),
-        legs: &[Leg],
+        routes: &[HeadRoute],
     ) -> Result<Self> {
-        ensure!(legs.len() <= MAX_LEGS, Protocol, "more than {MAX_LEGS} legs");
+        ensure!(routes.len() <= MAX_LEGS, Protocol, "more than {MAX_LEGS} routes");
         let mut classes: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        for (number, leg) in (0..).zip(legs) {
-            let ends = src.buffers().get(leg.src as usize).zip(dst.buffers().get(leg.dst as usize));
-            let (from, to) = ends.ok_or_else(|| error!(Protocol, "{leg:?} names no buffer"))?;
-            let holds =
-                |it: &Buffer| it.heads.start <= leg.heads.start && leg.heads.end <= it.heads.end;
+        for (number, head_route) in (0..).zip(routes) {
+            let ends = src
+                .buffers()
+                .get(head_route.src as usize)
+                .zip(dst.buffers().get(head_route.dst as usize));
+            let (from, to) =
+                ends.ok_or_else(|| error!(Protocol, "{head_route:?} names no buffer"))?;
+            let holds = |it: &Buffer| {
+                it.heads.start <= head_route.heads.start && head_route.heads.end <= it.heads.end
+            };
             ensure!(
                 (from.layer, from.role) == (to.layer, to.role)
                     && holds(from)
                     && holds(to)
                     && (1..=MAX_HEAD_BYTES.into())
-                        .contains(&(leg.heads.len() as u64 * to.head_bytes())),
+                        .contains(&(head_route.heads.len() as u64 * to.head_bytes())),
                 Protocol,
-                "{leg:?} does not fit {from} and {to}"
+                "{head_route:?} does not fit {from} and {to}"
             );
             check_match(&src, from, &dst, to)?;
-            let lane = Lane {
-                src: place(from, src_bases, leg.heads.start),
-                dst: place(to, dst_bases, leg.heads.start),
-                heads: leg.heads.len() as u32,
+            let head_copy = HeadCopy {
+                src: place(from, src_bases, head_route.heads.start),
+                dst: place(to, dst_bases, head_route.heads.start),
+                heads: head_route.heads.len() as u32,
                 head_bytes: to.head_bytes() as u32,
                 number,
                 token_major: from.token_stride > from.head_stride,
@@ -181,9 +191,9 @@ impl Pairing {
             classes
                 .entry((from.group as usize, to.group as usize))
                 .or_default()
-                .push((to.layer, lane));
+                .push((to.layer, head_copy));
         }
-        let class = |((src_group, dst_group), lanes)| Class { src_group, dst_group, lanes };
+        let class = |((src_group, dst_group), copies)| Class { src_group, dst_group, copies };
         Ok(Self { src, dst, classes: classes.into_iter().map(class).collect() })
     }
 }

@@ -1,7 +1,7 @@
-//! The unit of work of every back end: some lanes, over some spans.
+//! The unit of work of every back end: some head copies, over some spans.
 //!
-//! A lane is a range of heads of one buffer. A span is a run of tokens inside one block on each
-//! side. A lane and a span make a cell, so a tile's description grows with their sum while its
+//! A head copy is a range of heads of one buffer. A span is a run of tokens inside one block on each
+//! side. A head copy and a span make a cell, so a tile's description grows with their sum while its
 //! bytes grow with their product.
 
 use std::ops::Range;
@@ -16,7 +16,7 @@ pub enum End {
     Dst,
 }
 
-/// A lane on one side: the address of its first head in block 0, and byte strides.
+/// A head copy on one side: the address of its first head in block 0, and byte strides.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Place {
     pub address: u64,
@@ -39,18 +39,18 @@ impl Place {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Lane {
+pub struct HeadCopy {
     pub src: Place,
     pub dst: Place,
     pub heads: u32,
     pub head_bytes: u32,
-    /// The leg's index on its link, which salts the checksum.
+    /// The head route's index on its link, which salts the checksum.
     pub number: u32,
     /// The order of a packed cell: `[token][head]` if set, else `[head][token]`.
     pub token_major: bool,
 }
 
-impl Lane {
+impl HeadCopy {
     pub fn token_bytes(&self) -> u64 {
         u64::from(self.heads) * u64::from(self.head_bytes)
     }
@@ -79,7 +79,7 @@ impl Span {
     }
 }
 
-/// A lane and span on one side: its first byte, and the strides between its rows.
+/// A head copy and span on one side: its first byte, and the strides between its rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Cell {
     pub address: u64,
@@ -117,60 +117,61 @@ impl Runs {
 
 #[derive(Clone, Debug)]
 pub struct Tile {
-    lanes: Vec<Lane>,
+    copies: Vec<HeadCopy>,
     batch: Arc<Vec<Span>>,
     range: Range<usize>,
     packed: Option<End>,
 }
 
 impl Tile {
-    pub fn new(lanes: Vec<Lane>, batch: Arc<Vec<Span>>, range: Range<usize>) -> Self {
-        Self { lanes, batch, range, packed: None }
+    pub fn new(copies: Vec<HeadCopy>, batch: Arc<Vec<Span>>, range: Range<usize>) -> Self {
+        Self { copies, batch, range, packed: None }
     }
 
-    pub fn lanes(&self) -> &[Lane] {
-        &self.lanes
+    pub fn copies(&self) -> &[HeadCopy] {
+        &self.copies
     }
 
     pub fn spans(&self) -> &[Span] {
         &self.batch[self.range.clone()]
     }
 
-    /// The end that is a dense array of cells, lane by lane and then span by span.
+    /// The end that is a dense array of cells, head copy by head copy and then span by span.
     pub fn packed(&self) -> Option<End> {
         self.packed
     }
 
     pub fn bytes(&self) -> u64 {
-        self.lanes.iter().map(Lane::token_bytes).sum::<u64>() * Span::total(self.spans())
+        self.copies.iter().map(HeadCopy::token_bytes).sum::<u64>() * Span::total(self.spans())
     }
 
     /// Points one end at [`bytes`](Self::bytes) of contiguous memory. Of that end's [`Place`]s,
     /// only the addresses then count.
     pub fn pack(&mut self, end: End, mut address: u64) {
         let tokens = Span::total(self.spans());
-        for lane in &mut self.lanes {
-            let place = if end == End::Src { &mut lane.src } else { &mut lane.dst };
+        for head_copy in &mut self.copies {
+            let place = if end == End::Src { &mut head_copy.src } else { &mut head_copy.dst };
             place.address = address;
-            address += lane.token_bytes() * tokens;
+            address += head_copy.token_bytes() * tokens;
         }
         self.packed = Some(end);
     }
 
     #[inline]
-    pub fn cell(&self, end: End, lane: &Lane, span: &Span) -> Cell {
+    pub fn cell(&self, end: End, head_copy: &HeadCopy, span: &Span) -> Cell {
         let (place, block, token) = match end {
-            End::Src => (&lane.src, span.src_block, span.src_token),
-            End::Dst => (&lane.dst, span.dst_block, span.dst_token),
+            End::Src => (&head_copy.src, span.src_block, span.src_token),
+            End::Dst => (&head_copy.dst, span.dst_block, span.dst_token),
         };
         if self.packed != Some(end) {
             let offset = u64::from(block) * place.block + u64::from(token) * place.token;
             return Cell { address: place.address + offset, head: place.head, token: place.token };
         }
         let earlier = u64::from(span.before - self.batch[self.range.start].before);
-        let (address, row) = (place.address + earlier * lane.token_bytes(), lane.head_bytes.into());
-        if lane.token_major {
-            Cell { address, head: row, token: lane.token_bytes() }
+        let (address, row) =
+            (place.address + earlier * head_copy.token_bytes(), head_copy.head_bytes.into());
+        if head_copy.token_major {
+            Cell { address, head: row, token: head_copy.token_bytes() }
         } else {
             Cell { address, head: row * u64::from(span.tokens), token: row }
         }
@@ -178,12 +179,13 @@ impl Tile {
 
     /// A cell's rows, merged wherever they are contiguous on both sides.
     #[inline]
-    pub fn runs(&self, lane: &Lane, span: &Span) -> Runs {
-        let (src, dst) = (self.cell(End::Src, lane, span), self.cell(End::Dst, lane, span));
-        let heads = (u64::from(lane.heads), src.head, dst.head);
+    pub fn runs(&self, head_copy: &HeadCopy, span: &Span) -> Runs {
+        let (src, dst) =
+            (self.cell(End::Src, head_copy, span), self.cell(End::Dst, head_copy, span));
+        let heads = (u64::from(head_copy.heads), src.head, dst.head);
         let tokens = (u64::from(span.tokens), src.token, dst.token);
-        let mut loops = if lane.token_major { [tokens, heads] } else { [heads, tokens] };
-        let mut bytes = u64::from(lane.head_bytes);
+        let mut loops = if head_copy.token_major { [tokens, heads] } else { [heads, tokens] };
+        let mut bytes = u64::from(head_copy.head_bytes);
         for axis in loops.iter_mut().rev() {
             if axis.0 > 1 && (axis.1, axis.2) != (bytes, bytes) {
                 break;
@@ -195,6 +197,8 @@ impl Tile {
 
     /// Every cell's runs, in packed order.
     pub fn all_runs(&self) -> impl Iterator<Item = Runs> {
-        self.lanes.iter().flat_map(|lane| self.spans().iter().map(|span| self.runs(lane, span)))
+        self.copies
+            .iter()
+            .flat_map(|head_copy| self.spans().iter().map(|span| self.runs(head_copy, span)))
     }
 }

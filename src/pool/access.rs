@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use super::Hold;
+use super::BlockSet;
 use super::region::zeros;
 use crate::backend::host;
 use crate::error::{ensure, error};
-use crate::layout::{Buffer, End, Lane, Place, Span, Tile};
+use crate::layout::{Buffer, End, HeadCopy, Place, Span, Tile};
 use crate::limits::MAX_HEAD_BYTES;
 use crate::{Result, Role};
 
@@ -19,12 +19,12 @@ struct Selection {
 
 impl Selection {
     fn dense_bytes(&self) -> usize {
-        self.tile.lanes().len() * self.tokens.len() * self.row
+        self.tile.copies().len() * self.tokens.len() * self.row
     }
 
     /// Where each stretch of the packed tile lies in the caller's array, in order.
     fn stretches(&self) -> impl Iterator<Item = Range<usize>> {
-        (0..self.tile.lanes().len()).flat_map(move |head| {
+        (0..self.tile.copies().len()).flat_map(move |head| {
             self.tile.spans().iter().map(move |span| {
                 let first = head * self.tokens.len() + (span.position - self.tokens.start) as usize;
                 first * self.row..(first + span.tokens as usize) * self.row
@@ -37,7 +37,7 @@ impl Selection {
     }
 }
 
-impl Hold {
+impl BlockSet {
     /// # Safety
     /// Nothing else may use these tokens of this buffer meanwhile.
     pub unsafe fn write(
@@ -96,7 +96,7 @@ impl Hold {
         Ok(())
     }
 
-    /// A tile with a lane for each head, and the pool at both of its ends.
+    /// A tile with a head copy for each head, and the pool at both of its ends.
     fn select(&self, layer: u32, role: Role, tokens: Option<Range<u32>>) -> Result<Selection> {
         let layout = self.pool.layout();
         let missing = || error!(InvalidInput, "this rank does not hold layer {layer} {role}");
@@ -106,13 +106,13 @@ impl Hold {
         let fits = tokens.start <= tokens.end && tokens.end <= extent;
         ensure!(fits, InvalidInput, "{buffer} has no tokens {tokens:?}, only 0..{extent}");
         let base = self.pool.regions()[buffer.region as usize].address() as u64;
-        let lane = |head| {
+        let head_copy = |head| {
             let (place, head_bytes) = (Place::of(buffer, base, head), buffer.head_bytes() as u32);
-            Lane { src: place, dst: place, heads: 1, head_bytes, number: 0, token_major: false }
+            HeadCopy { src: place, dst: place, heads: 1, head_bytes, number: 0, token_major: false }
         };
         let spans = self.spans(buffer, &tokens);
         let all = 0..spans.len();
-        let tile = Tile::new(buffer.heads.clone().map(lane).collect(), spans.into(), all);
+        let tile = Tile::new(buffer.heads.clone().map(head_copy).collect(), spans.into(), all);
         Ok(Selection { tile, tokens, row: buffer.head_bytes() as usize })
     }
 

@@ -8,13 +8,13 @@ use crate::proto::Tables;
 use crate::{Result, Role};
 
 /// One request's blocks, entered in the pool's ledger until this is dropped.
-pub(crate) struct Hold {
+pub(crate) struct BlockSet {
     pub pool: Pool,
     pub tokens: u32,
     pub tables: Arc<Tables>,
 }
 
-impl Hold {
+impl BlockSet {
     pub(super) fn new(pool: &Pool, tokens: u32, tables: Tables) -> Arc<Self> {
         Arc::new(Self { pool: pool.clone(), tokens, tables: Arc::new(tables) })
     }
@@ -32,13 +32,13 @@ impl Hold {
     }
 }
 
-impl Drop for Hold {
+impl Drop for BlockSet {
     fn drop(&mut self) {
         self.pool.ledger().release(&self.tables);
     }
 }
 
-impl fmt::Debug for Hold {
+impl fmt::Debug for BlockSet {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} tokens in {} blocks", self.tokens, self.blocks().count())
     }
@@ -46,7 +46,7 @@ impl fmt::Debug for Hold {
 
 /// Blocks that one holder may write, and that hold nothing to read yet. Dropping it frees them.
 #[derive(Debug)]
-pub struct Lease(pub(crate) Arc<Hold>);
+pub struct Lease(pub(crate) Arc<BlockSet>);
 
 impl Lease {
     /// The request's length.
@@ -78,7 +78,7 @@ impl Lease {
 
 /// Blocks with valid data, which nothing may write. Clones share them; the last frees them.
 #[derive(Clone, Debug)]
-pub struct Filled(pub(crate) Arc<Hold>);
+pub struct Filled(pub(crate) Arc<BlockSet>);
 
 impl Filled {
     /// The request's length.

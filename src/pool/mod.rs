@@ -7,7 +7,7 @@ mod region;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-pub(crate) use lease::Hold;
+pub(crate) use lease::BlockSet;
 pub use lease::{Filled, Lease};
 use ledger::{Access, Ledger};
 pub use region::{Memory, Region};
@@ -122,7 +122,7 @@ impl Pool {
         check_tokens(tokens)?;
         ensure!(cached <= tokens, InvalidInput, "{cached} cached tokens of {tokens}");
         let tables = self.ledger().allocate(self.layout().groups(), cached, tokens)?;
-        Ok(Lease(Hold::new(self, tokens, tables)))
+        Ok(Lease(BlockSet::new(self, tokens, tables)))
     }
 
     /// Takes blocks that the engine has chosen, to be written.
@@ -134,7 +134,7 @@ impl Pool {
     /// [`InvalidInput`](crate::Cause::InvalidInput) if the tables do not fit the layout, and
     /// [`BlockInUse`](crate::Cause::BlockInUse) if a block is held. It then takes no block.
     pub fn claim(&self, tokens: u32, tables: Vec<Vec<Option<u32>>>) -> Result<Lease> {
-        self.hold(tokens, tables, Access::Write).map(Lease)
+        self.acquire(tokens, tables, Access::Write).map(Lease)
     }
 
     /// Takes blocks that the engine has filled, to be sent. Other sends may hold them too.
@@ -143,7 +143,7 @@ impl Pool {
     /// [`InvalidInput`](crate::Cause::InvalidInput) if the tables do not fit the layout, and
     /// [`BlockInUse`](crate::Cause::BlockInUse) if a block may be written. It then takes no block.
     pub fn share(&self, tokens: u32, tables: Vec<Vec<Option<u32>>>) -> Result<Filled> {
-        self.hold(tokens, tables, Access::Read).map(Filled)
+        self.acquire(tokens, tables, Access::Read).map(Filled)
     }
 
     /// A copy of a region's raw bytes. Refused while any block may be written.
@@ -156,10 +156,15 @@ impl Pool {
         unsafe { found.to_vec() }
     }
 
-    fn hold(&self, tokens: u32, tables: crate::proto::Tables, access: Access) -> Result<Arc<Hold>> {
+    fn acquire(
+        &self,
+        tokens: u32,
+        tables: crate::proto::Tables,
+        access: Access,
+    ) -> Result<Arc<BlockSet>> {
         self.layout().check_tables(tokens, &tables)?;
         self.ledger().acquire(&tables, access)?;
-        Ok(Hold::new(self, tokens, tables))
+        Ok(BlockSet::new(self, tokens, tables))
     }
 
     fn ledger(&self) -> MutexGuard<'_, Ledger> {

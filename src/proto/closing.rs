@@ -4,18 +4,18 @@ use std::sync::Arc;
 
 use super::io::Outputs;
 use super::ops::Ops;
-use super::session::{Phase, Step};
+use super::session::{Phase, Transition};
 use super::{Attempt, Aux, Effect, Flow, Output, Timer};
 use crate::Error;
 
 /// A lease that operations may still touch. Only their completions get it out.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Unquiet<R> {
+pub(super) struct BusyLease<R> {
     lease: R,
     flows: Vec<Ops>,
 }
 
-impl<R> Unquiet<R> {
+impl<R> BusyLease<R> {
     pub fn lease(&self) -> &R {
         &self.lease
     }
@@ -37,7 +37,7 @@ impl<R> Unquiet<R> {
 /// Has failed, and waits for its own operations to end.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Draining<R> {
-    held: Unquiet<R>,
+    held: BusyLease<R>,
     error: Error,
 }
 
@@ -52,7 +52,7 @@ impl<R> Draining<R> {
         flows.retain(|ops| ops.finished().is_none());
         flows.iter().for_each(|ops| ops.halt(out));
         flows.retain(|ops| !ops.quiet());
-        match (Unquiet { lease, flows }).into_quiet() {
+        match (BusyLease { lease, flows }).into_quiet() {
             Ok(lease) => Phase::Voting(Voting::failed(Some(lease), error)),
             Err(held) => {
                 out.push(Output::Arm(Timer::Drain(attempt)));
@@ -75,7 +75,7 @@ impl<R> Draining<R> {
         index: u32,
         result: Result<u64, Error>,
         out: &mut Outputs<R>,
-    ) -> Step<R> {
+    ) -> Transition<R> {
         let Self { mut held, error } = self;
         let effect = held.end(flow, index, &result);
         match held.into_quiet() {
@@ -88,7 +88,7 @@ impl<R> Draining<R> {
     }
 
     /// Lets the request end without its lease, which goes to quarantine (R18).
-    pub fn give_up(self) -> (Voting<R>, Unquiet<R>) {
+    pub fn give_up(self) -> (Voting<R>, BusyLease<R>) {
         (Voting::failed(None, self.error), self.held)
     }
 }

@@ -34,12 +34,29 @@ pub struct Flow {
 
 /// What a back end needs to know about a flow.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Job {
+pub struct FlowSpec {
     /// Gen's attempt, which labels the flow's chunks.
     pub label: Attempt,
     pub want: Arc<Want>,
     /// This rank's blocks.
     pub tables: Arc<Tables>,
+}
+
+/// A ctx team that this rank has reached.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct CtxTeam {
+    pub instance: u64,
+    /// The wire version of its links. A team's ranks run one release.
+    pub version: u16,
+    /// A ready link to each rank, in rank order.
+    pub links: Vec<Link>,
+}
+
+#[cfg(any(test, feature = "internals"))]
+impl From<Vec<Link>> for CtxTeam {
+    fn from(links: Vec<Link>) -> Self {
+        Self { instance: 0, version: 2, links }
+    }
 }
 
 /// The core names timers; the driver knows their lengths.
@@ -62,10 +79,10 @@ pub enum Input {
     },
     /// Earlier work on a receive's blocks has finished.
     Writable(Attempt),
-    /// Answers [`Output::Locate`] with a live link to each rank of the ctx team, in rank order.
+    /// Answers [`Output::Locate`] with the team that it found.
     Located {
         attempt: Attempt,
-        links: Vec<Link>,
+        team: CtxTeam,
     },
     /// A cancel, a failed readiness event, or a failed [`Output::Locate`].
     Fail {
@@ -110,7 +127,7 @@ pub enum Output<R> {
     ToCtx(Link, ToCtx),
     ToGen(Link, ToGen),
     /// A flow begins. It lasts until its [`Part::ALL`] operation ends, or until it is halted.
-    Open(Flow, Job),
+    Open(Flow, FlowSpec),
     /// Start a flow's next operation: copy on gen; push or checksum on ctx. A flow's operations
     /// are numbered from 0, and end once each and in order.
     Start {

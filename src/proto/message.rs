@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::Issue;
+use super::TicketEpoch;
 use crate::Error;
 use crate::bounded::at_most;
 use crate::error::on_wire;
@@ -40,7 +40,7 @@ pub struct Link {
 
 /// A rank's place in its team.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Seat {
+pub struct RankId {
     /// Random, shared by the team's ranks, and new after a restart.
     pub instance: u64,
     pub rank: u32,
@@ -99,15 +99,15 @@ impl Aux {
 pub struct Ask {
     pub id: RequestId,
     pub attempt: Attempt,
-    pub issued: Option<Issue>,
-    pub seat: Seat,
+    pub epoch: Option<TicketEpoch>,
+    pub rank_id: RankId,
     pub want: Arc<Want>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Decline {
     pub id: RequestId,
-    pub issued: Option<Issue>,
+    pub epoch: Option<TicketEpoch>,
     /// The declining team, which cannot end a send that another team has claimed.
     pub instance: u64,
     #[serde(with = "on_wire")]

@@ -22,15 +22,15 @@ mod tests;
 mod ticket;
 mod vote;
 
-pub use io::{Effect, Finished, Flow, Input, Job, Output, Submission, Timer};
+pub use io::{CtxTeam, Effect, Finished, Flow, FlowSpec, Input, Output, Submission, Timer};
 pub use message::{
-    Ask, Attempt, Aux, Decline, Link, Offer, Part, RequestId, Seat, Side, Tables, ToCtx, ToGen,
+    Ask, Attempt, Aux, Decline, Link, Offer, Part, RankId, RequestId, Side, Tables, ToCtx, ToGen,
     Want,
 };
 pub use parked::Interest;
 pub use session::{Progress, Stage};
-pub use table::{Core, Setup};
-pub use ticket::{Issue, Ticket};
+pub use table::{Core, CoreConfig};
+pub use ticket::{Ticket, TicketEpoch};
 pub use vote::{Ballot, Call, Patience, Stance, Vote};
 
 pub use crate::limits::{MAX_AUX_BYTES, MAX_PARTS, MAX_TEAM};

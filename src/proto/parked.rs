@@ -144,12 +144,13 @@ impl Parked {
     }
 
     pub fn interest(&self, id: RequestId) -> Interest {
-        let seats = || self.asks.range(every_link(id)).map(|(_, ask)| ask.seat);
-        let team = |instance| seats().filter(move |seat| seat.instance == instance).count();
+        let rank_ids = || self.asks.range(every_link(id)).map(|(_, ask)| ask.rank_id);
+        let team =
+            |instance| rank_ids().filter(move |rank_id| rank_id.instance == instance).count();
         let mut declines = self.declines.range(every_link(id));
-        if seats().any(|seat| team(seat.instance) == seat.size as usize) {
+        if rank_ids().any(|rank_id| team(rank_id.instance) == rank_id.size as usize) {
             Interest::Asked
-        } else if declines.any(|(_, decline)| team(decline.instance) == seats().count()) {
+        } else if declines.any(|(_, decline)| team(decline.instance) == rank_ids().count()) {
             Interest::Withdrawn
         } else {
             Interest::Pending

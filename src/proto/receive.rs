@@ -5,48 +5,48 @@ use std::sync::Arc;
 use super::closing::{Draining, Voting};
 use super::io::{Outputs, violation};
 use super::ops::Ops;
-use super::session::{Phase, Step};
+use super::session::{Phase, Transition};
 use super::{
-    Ask, Attempt, Aux, Decline, Effect, Flow, Job, Link, MAX_AUX_BYTES, MAX_PARTS, Offer, Output,
-    Part, RequestId, Seat, Tables, Ticket, ToCtx, ToGen, Want,
+    Ask, Attempt, Aux, Decline, Effect, Flow, FlowSpec, Link, MAX_AUX_BYTES, MAX_PARTS, Offer,
+    Output, Part, RankId, RequestId, Tables, Ticket, ToCtx, ToGen, Want,
 };
 use crate::{Cause, Error, Origin};
 
 /// What a receive will ask for.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Order {
+pub(super) struct ReceiveSpec {
     pub attempt: Attempt,
-    pub seat: Seat,
+    pub rank_id: RankId,
     pub ticket: Ticket,
     pub want: Arc<Want>,
     pub tables: Arc<Tables>,
 }
 
-impl Order {
+impl ReceiveSpec {
     /// Frees ctx, which has heard nothing yet. A ticket whose ctx was out of reach stays usable.
     fn give_up<R>(self, lease: R, error: Error, out: &mut Outputs<R>) -> Phase<R> {
         if error.cause() != Cause::Unreachable {
-            out.push(decline(self.ticket, self.seat, error.clone()));
+            out.push(decline(self.ticket, self.rank_id, error.clone()));
         }
         Draining::begin(self.attempt, lease, error, Vec::new(), out)
     }
 }
 
-pub(super) fn decline<R>(ticket: Ticket, seat: Seat, reason: Error) -> Output<R> {
-    let Ticket { address, id, issued } = ticket;
-    Output::Decline { address, decline: Decline { id, issued, instance: seat.instance, reason } }
+pub(super) fn decline<R>(ticket: Ticket, rank_id: RankId, reason: Error) -> Output<R> {
+    let Ticket { address, id, epoch } = ticket;
+    Output::Decline { address, decline: Decline { id, epoch, instance: rank_id.instance, reason } }
 }
 
 /// Waits for earlier work on its blocks.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Gated<R> {
     lease: R,
-    order: Order,
+    spec: ReceiveSpec,
 }
 
 impl<R> Gated<R> {
-    pub fn new(lease: R, order: Order) -> Self {
-        Self { lease, order }
+    pub fn new(lease: R, spec: ReceiveSpec) -> Self {
+        Self { lease, spec }
     }
 
     pub fn lease(&self) -> &R {
@@ -55,13 +55,13 @@ impl<R> Gated<R> {
 
     /// Nothing can land before this, since ctx has not been asked (R9).
     pub fn writable(self, out: &mut Outputs<R>) -> Locating<R> {
-        let Self { lease, order } = self;
-        out.push(Output::Locate { attempt: order.attempt, address: order.ticket.address.clone() });
-        Locating { lease, order }
+        let Self { lease, spec } = self;
+        out.push(Output::Locate { attempt: spec.attempt, address: spec.ticket.address.clone() });
+        Locating { lease, spec }
     }
 
     pub fn fail(self, error: Error, out: &mut Outputs<R>) -> Phase<R> {
-        self.order.give_up(self.lease, error, out)
+        self.spec.give_up(self.lease, error, out)
     }
 }
 
@@ -69,7 +69,7 @@ impl<R> Gated<R> {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Locating<R> {
     lease: R,
-    order: Order,
+    spec: ReceiveSpec,
 }
 
 impl<R> Locating<R> {
@@ -82,11 +82,12 @@ impl<R> Locating<R> {
         if links.is_empty() {
             return self.fail(Error::new(Cause::Protocol, "the ctx team has no ranks"), out);
         }
-        let Order { attempt, seat, ticket: Ticket { id, issued, .. }, want, tables } = self.order;
+        let ReceiveSpec { attempt, rank_id, ticket: Ticket { id, epoch, .. }, want, tables } =
+            self.spec;
         let sources = links.into_iter().map(|link| {
             let flow = Flow { attempt, link };
-            let job = Job { label: attempt, want: want.clone(), tables: tables.clone() };
-            let ask = Ask { id, attempt, issued, seat, want: want.clone() };
+            let job = FlowSpec { label: attempt, want: want.clone(), tables: tables.clone() };
+            let ask = Ask { id, attempt, epoch, rank_id, want: want.clone() };
             out.extend([Output::Open(flow, job), Output::ToCtx(link, ToCtx::Ask(ask))]);
             Source { ops: Ops::new(flow), seal: None, aux: None }
         });
@@ -94,7 +95,7 @@ impl<R> Locating<R> {
     }
 
     pub fn fail(self, error: Error, out: &mut Outputs<R>) -> Phase<R> {
-        self.order.give_up(self.lease, error, out)
+        self.spec.give_up(self.lease, error, out)
     }
 }
 
@@ -175,7 +176,7 @@ impl<R> Pulling<R> {
         self.sources.iter().any(|source| source.ops.link() == link && !source.settled())
     }
 
-    pub fn hear(mut self, link: Link, message: ToGen, out: &mut Outputs<R>) -> Step<R> {
+    pub fn handle(mut self, link: Link, message: ToGen, out: &mut Outputs<R>) -> Transition<R> {
         let Some(source) = self.sources.iter_mut().find(|source| source.ops.link() == link) else {
             return (Phase::Pulling(self), Effect::Stale);
         };
@@ -199,7 +200,7 @@ impl<R> Pulling<R> {
         index: u32,
         result: Result<u64, Error>,
         out: &mut Outputs<R>,
-    ) -> Step<R> {
+    ) -> Transition<R> {
         let mut all = self.sources.iter_mut().map(|source| &mut source.ops);
         let Some(whole) = all.find_map(|ops| ops.end(flow, index, &result).then(|| ops.finished()))
         else {

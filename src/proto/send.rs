@@ -5,10 +5,10 @@ use std::sync::Arc;
 use super::closing::{Draining, Voting};
 use super::io::{Outputs, violation};
 use super::ops::Ops;
-use super::session::{Phase, Step};
+use super::session::{Phase, Transition};
 use super::{
-    Ask, Attempt, Aux, Decline, Effect, Flow, Issue, Job, Link, MAX_PARTS, Offer, Output, Part,
-    Seat, Tables, ToGen,
+    Ask, Attempt, Aux, Decline, Effect, Flow, FlowSpec, Link, MAX_PARTS, Offer, Output, Part,
+    RankId, Tables, TicketEpoch, ToGen,
 };
 use crate::error::error;
 use crate::{Cause, Error, Origin};
@@ -20,7 +20,7 @@ pub(super) fn revoke<R>(link: Link, attempt: Attempt, reason: Error) -> Output<R
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 struct Asker {
     attempt: Attempt,
-    seat: Seat,
+    rank_id: RankId,
     ops: Ops,
     read: Option<u64>,
     sealed: bool,
@@ -36,10 +36,10 @@ impl Asker {
     }
 
     /// Offers a part that is ready (R10).
-    fn offer<R>(&mut self, part: &Part, stock: &Stock, out: &mut Outputs<R>) {
+    fn offer<R>(&mut self, part: &Part, data: &SendData, out: &mut Outputs<R>) {
         let link = self.ops.link();
-        let tables = (self.ops.started() == 0 && !link.streamed).then(|| stock.tables.clone());
-        let aux = stock.aux.clone();
+        let tables = (self.ops.started() == 0 && !link.streamed).then(|| data.tables.clone());
+        let aux = data.aux.clone();
         let offer = Offer { attempt: self.attempt, part: part.clone(), tables, aux };
         out.push(Output::ToGen(link, ToGen::Offer(offer)));
         self.ops.start(part.clone(), None, out);
@@ -60,7 +60,7 @@ impl Asker {
 
 /// What a send has to give.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Stock {
+pub(super) struct SendData {
     pub tokens: u32,
     pub tables: Arc<Tables>,
     pub aux: Option<Arc<Aux>>,
@@ -73,22 +73,22 @@ pub(super) struct Offering<R> {
     attempt: Attempt,
     /// Tickets stamped below this name an earlier send of the same id.
     born: u64,
-    stock: Stock,
+    data: SendData,
     ready: Vec<Part>,
     askers: Vec<Asker>,
 }
 
 impl<R> Offering<R> {
-    pub fn new(lease: R, attempt: Attempt, born: u64, stock: Stock) -> Self {
-        Self { lease, attempt, born, stock, ready: Vec::new(), askers: Vec::new() }
+    pub fn new(lease: R, attempt: Attempt, born: u64, data: SendData) -> Self {
+        Self { lease, attempt, born, data, ready: Vec::new(), askers: Vec::new() }
     }
 
     pub fn lease(&self) -> &R {
         &self.lease
     }
 
-    pub fn is_named_by(&self, issued: Option<Issue>) -> bool {
-        issued.is_none_or(|issue| issue.stamp >= self.born)
+    pub fn is_named_by(&self, epoch: Option<TicketEpoch>) -> bool {
+        epoch.is_none_or(|epoch| epoch.stamp >= self.born)
     }
 
     pub fn all_ready(&self) -> bool {
@@ -97,8 +97,8 @@ impl<R> Offering<R> {
 
     /// Each unsettled rank of the gen team, and what is awaited from it. Empty before any ask.
     pub fn awaited(&self) -> Vec<(u32, &'static str)> {
-        let size = self.askers.first().map_or(0, |asker| asker.seat.size);
-        let awaited = |rank| match self.askers.iter().find(|asker| asker.seat.rank == rank) {
+        let size = self.askers.first().map_or(0, |asker| asker.rank_id.size);
+        let awaited = |rank| match self.askers.iter().find(|asker| asker.rank_id.rank == rank) {
             None => Some((rank, "an ask")),
             Some(asker) => (!asker.settled()).then_some((rank, "its read")),
         };
@@ -109,34 +109,39 @@ impl<R> Offering<R> {
         self.askers.iter().any(|asker| asker.ops.link() == link && asker.read.is_none())
     }
 
-    pub fn ready(mut self, part: Part, aux: Option<Arc<Aux>>, out: &mut Outputs<R>) -> Step<R> {
+    pub fn ready(
+        mut self,
+        part: Part,
+        aux: Option<Arc<Aux>>,
+        out: &mut Outputs<R>,
+    ) -> Transition<R> {
         if self.all_ready() {
             return (Phase::Offering(self), Effect::Stale);
         }
         if part == Part::ALL {
             // A late asker needs only this part.
             self.ready.clear();
-            self.stock.aux = aux;
+            self.data.aux = aux;
         } else if self.ready.len() + 1 == MAX_PARTS as usize {
             // The last part covers whatever is skipped here.
             return (Phase::Offering(self), Effect::Stale);
         }
         for asker in &mut self.askers {
-            asker.offer(&part, &self.stock, out);
+            asker.offer(&part, &self.data, out);
         }
         self.ready.push(part);
         (Phase::Offering(self), Effect::Applied)
     }
 
     /// The first team to ask claims the send (R8).
-    pub fn ask(mut self, link: Link, ask: Ask, out: &mut Outputs<R>) -> Step<R> {
-        let Ask { attempt, seat, want, .. } = ask;
+    pub fn ask(mut self, link: Link, ask: Ask, out: &mut Outputs<R>) -> Transition<R> {
+        let Ask { attempt, rank_id, want, .. } = ask;
         if self.askers.iter().any(|asker| asker.is(link, attempt)) {
             return (Phase::Offering(self), violation(link, "a repeated ask", out));
         }
         let rival = |asker: &Asker| {
-            (asker.seat.instance, asker.seat.size) != (seat.instance, seat.size)
-                || asker.seat.rank == seat.rank
+            (asker.rank_id.instance, asker.rank_id.size) != (rank_id.instance, rank_id.size)
+                || asker.rank_id.rank == rank_id.rank
                 || asker.ops.link() == link
         };
         if self.askers.iter().any(rival) {
@@ -144,8 +149,8 @@ impl<R> Offering<R> {
             out.push(revoke(link, attempt, reason));
             return (Phase::Offering(self), Effect::Applied);
         }
-        if want.tokens != self.stock.tokens {
-            let (ours, theirs) = (self.stock.tokens, want.tokens);
+        if want.tokens != self.data.tokens {
+            let (ours, theirs) = (self.data.tokens, want.tokens);
             let error = error!(Incompatible, "tokens: ctx has {ours}, gen has {theirs}");
             out.push(revoke(link, attempt, error.clone()));
             return (self.fail(error, out), Effect::Applied);
@@ -153,13 +158,13 @@ impl<R> Offering<R> {
         let flow = Flow { attempt: self.attempt, link };
         out.push(Output::Open(
             flow,
-            Job { label: attempt, want, tables: self.stock.tables.clone() },
+            FlowSpec { label: attempt, want, tables: self.data.tables.clone() },
         ));
-        let mut asker = Asker { attempt, seat, ops: Ops::new(flow), read: None, sealed: false };
+        let mut asker = Asker { attempt, rank_id, ops: Ops::new(flow), read: None, sealed: false };
         for part in &self.ready {
-            asker.offer(part, &self.stock, out);
+            asker.offer(part, &self.data, out);
         }
-        let place = self.askers.partition_point(|other| other.seat.rank < seat.rank);
+        let place = self.askers.partition_point(|other| other.rank_id.rank < rank_id.rank);
         self.askers.insert(place, asker);
         (Phase::Offering(self), Effect::Applied)
     }
@@ -170,7 +175,7 @@ impl<R> Offering<R> {
         attempt: Attempt,
         digest: u64,
         out: &mut Outputs<R>,
-    ) -> Step<R> {
+    ) -> Transition<R> {
         let Some(asker) = self.askers.iter_mut().find(|asker| asker.is(link, attempt)) else {
             return (Phase::Offering(self), Effect::Stale);
         };
@@ -187,7 +192,7 @@ impl<R> Offering<R> {
         attempt: Attempt,
         reason: Error,
         out: &mut Outputs<R>,
-    ) -> Step<R> {
+    ) -> Transition<R> {
         if self.askers.iter().any(|asker| asker.is(link, attempt)) {
             (self.fail(reason.at(Origin::Peer), out), Effect::Applied)
         } else {
@@ -195,8 +200,8 @@ impl<R> Offering<R> {
         }
     }
 
-    pub fn decline(self, decline: Decline, out: &mut Outputs<R>) -> Step<R> {
-        if self.askers.iter().all(|asker| asker.seat.instance == decline.instance) {
+    pub fn decline(self, decline: Decline, out: &mut Outputs<R>) -> Transition<R> {
+        if self.askers.iter().all(|asker| asker.rank_id.instance == decline.instance) {
             (self.fail(decline.reason.at(Origin::Peer), out), Effect::Applied)
         } else {
             (Phase::Offering(self), Effect::Stale)
@@ -209,7 +214,7 @@ impl<R> Offering<R> {
         index: u32,
         result: Result<u64, Error>,
         out: &mut Outputs<R>,
-    ) -> Step<R> {
+    ) -> Transition<R> {
         if !self.askers.iter_mut().any(|asker| asker.ops.end(flow, index, &result)) {
             return (Phase::Offering(self), Effect::Stale);
         }
@@ -224,7 +229,8 @@ impl<R> Offering<R> {
         for asker in &mut self.askers {
             asker.seal_if_due(out);
         }
-        let all_in = self.askers.iter().all(|asker| asker.seat.size as usize == self.askers.len());
+        let all_in =
+            self.askers.iter().all(|asker| asker.rank_id.size as usize == self.askers.len());
         let mut checks = self.askers.iter().map(|asker| asker.ops.agrees_with(asker.read));
         match checks.try_fold(all_in, |all, check| check.map(|agrees| all && agrees)) {
             Ok(false) => Phase::Offering(self),

@@ -8,7 +8,7 @@ use super::{Attempt, Effect, Flow, Link, Patience, RequestId, Side, Stance, Vote
 use crate::{Error, Origin};
 
 /// A transition's result.
-pub(super) type Step<R> = (Phase<R>, Effect);
+pub(super) type Transition<R> = (Phase<R>, Effect);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Phase<R> {
@@ -22,7 +22,7 @@ pub(super) enum Phase<R> {
 
 impl<R> Phase<R> {
     /// The first failure stands.
-    pub fn fail(self, error: Error, out: &mut Outputs<R>) -> Step<R> {
+    pub fn fail(self, error: Error, out: &mut Outputs<R>) -> Transition<R> {
         let next = match self {
             Self::Gated(state) => state.fail(error, out),
             Self::Locating(state) => state.fail(error, out),
@@ -42,7 +42,7 @@ impl<R> Phase<R> {
         index: u32,
         result: Result<u64, Error>,
         out: &mut Outputs<R>,
-    ) -> Step<R> {
+    ) -> Transition<R> {
         match self {
             Self::Pulling(state) => state.ended(flow, index, result, out),
             Self::Offering(state) => state.ended(flow, index, result, out),

@@ -12,7 +12,7 @@ use crate::error::{error, printable};
 
 /// When, and by whom, a ticket was issued.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Issue {
+pub struct TicketEpoch {
     pub instance: u64,
     /// How many sends the team had ended.
     pub stamp: u64,
@@ -34,7 +34,7 @@ pub struct Issue {
 pub struct Ticket {
     pub(crate) address: Arc<str>,
     pub(crate) id: RequestId,
-    pub(crate) issued: Option<Issue>,
+    pub(crate) epoch: Option<TicketEpoch>,
 }
 
 impl Ticket {
@@ -42,7 +42,7 @@ impl Ticket {
     ///
     /// It names whichever send has that id, so the id must not be reused for other content.
     pub fn new(address: &str, id: RequestId) -> Self {
-        Self { address: address.into(), id, issued: None }
+        Self { address: address.into(), id, epoch: None }
     }
 
     /// The `host:port` of a ctx rank.
@@ -58,20 +58,22 @@ impl Ticket {
     fn parse(text: &str) -> Option<Self> {
         let (address, rest) = text.split_once('/')?;
         address.rsplit_once(':')?.1.parse::<u16>().ok()?;
-        let Some((id, issue)) = rest.split_once('/') else {
+        let Some((id, epoch)) = rest.split_once('/') else {
             return Some(Self::new(address, rest.parse().ok()?));
         };
-        let (instance, stamp) = issue.split_once('.')?;
-        let issue =
-            Issue { instance: u64::from_str_radix(instance, 16).ok()?, stamp: stamp.parse().ok()? };
-        Some(Self { issued: Some(issue), ..Self::new(address, id.parse().ok()?) })
+        let (instance, stamp) = epoch.split_once('.')?;
+        let epoch = TicketEpoch {
+            instance: u64::from_str_radix(instance, 16).ok()?,
+            stamp: stamp.parse().ok()?,
+        };
+        Some(Self { epoch: Some(epoch), ..Self::new(address, id.parse().ok()?) })
     }
 }
 
 impl fmt::Display for Ticket {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}/{}", self.address, self.id)?;
-        self.issued.map_or(Ok(()), |issue| write!(f, "/{:x}.{}", issue.instance, issue.stamp))
+        self.epoch.map_or(Ok(()), |epoch| write!(f, "/{:x}.{}", epoch.instance, epoch.stamp))
     }
 }
 

@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{AllGather, gather};
 use crate::error::{ensure, error};
-use crate::hub::{Hub, State};
 use crate::proto::{Attempt, Ballot, Call, Input, Interest, RequestId, Side, Stance};
+use crate::shared::{Shared, State};
 use crate::{Error, Result};
 
 /// A rank with no news still enters a round this often, so that it hears of others' failures.
@@ -44,7 +44,7 @@ struct Round {
 type Communicator = Option<Box<dyn AllGather>>;
 
 pub struct Team {
-    hub: Arc<Hub>,
+    shared: Arc<Shared>,
     /// Absent in a team of one, whose requests need no vote.
     communicator: Option<Mutex<Communicator>>,
     timeout: Duration,
@@ -59,15 +59,20 @@ struct Pace {
 }
 
 impl Pace {
-    fn before_round(&mut self, hub: &Hub, until: Option<Instant>, ready: impl Fn(&State) -> bool) {
+    fn before_round(
+        &mut self,
+        shared: &Shared,
+        until: Option<Instant>,
+        ready: impl Fn(&State) -> bool,
+    ) {
         let after = |wait| Some(until.into_iter().fold(Instant::now() + wait, Instant::min));
         if !self.pause.is_zero() {
-            let votes = hub.read(|state| state.core().closing());
-            hub.wait(after(self.pause), |state| state.core().closing() != votes);
+            let votes = shared.read(|state| state.core().closing());
+            shared.wait(after(self.pause), |state| state.core().closing() != votes);
         }
         let ready = |state: &State| ready(state) || state.core().stopped().is_some();
         self.eager =
-            hub.wait(after(SLICE), ready) || until.is_some_and(|until| until <= Instant::now());
+            shared.wait(after(SLICE), ready) || until.is_some_and(|until| until <= Instant::now());
     }
 
     fn after_round(&mut self, all_eager: bool) {
@@ -77,7 +82,7 @@ impl Pace {
 }
 
 /// Stops the core if the caller's all-gather panics, so that no request waits for a vote.
-struct StopOnPanic<'a>(&'a Hub);
+struct StopOnPanic<'a>(&'a Shared);
 
 impl StopOnPanic<'_> {
     /// `thread::panicking` would not do: a caller may wait in a destructor, as its thread unwinds.
@@ -99,20 +104,20 @@ fn lock(communicator: &Mutex<Communicator>) -> MutexGuard<'_, Communicator> {
 }
 
 impl Team {
-    pub fn new(hub: Arc<Hub>, communicator: Communicator, timeout: Duration) -> Self {
+    pub fn new(shared: Arc<Shared>, communicator: Communicator, timeout: Duration) -> Self {
         let communicator = communicator.filter(|it| it.size() > 1).map(|it| Mutex::new(Some(it)));
-        Self { hub, communicator, timeout, helper_runs: AtomicBool::new(false) }
+        Self { shared, communicator, timeout, helper_runs: AtomicBool::new(false) }
     }
 
-    pub fn hub(&self) -> &Hub {
-        &self.hub
+    pub fn shared(&self) -> &Shared {
+        &self.shared
     }
 
     /// If this rank has stopped, lets the others see that at once. A thread that holds the
     /// communicator is not waited for, so each calls this after it has let go.
     pub fn leave(&self) {
         if let Some(communicator) = &self.communicator
-            && self.hub.read(|state| state.core().stopped().is_some())
+            && self.shared.read(|state| state.core().stopped().is_some())
             && let Ok(mut communicator) = communicator.try_lock()
         {
             *communicator = None;
@@ -123,7 +128,7 @@ impl Team {
     pub fn wait(&self, attempt: Attempt) {
         let ruled = |state: &State| state.ending(attempt).is_some();
         self.vote_until(ruled, |state| state.ended_here(attempt));
-        self.hub.wait(None, ruled);
+        self.shared.wait(None, ruled);
     }
 
     /// Has a helper thread vote for as long as any request is watched.
@@ -138,23 +143,23 @@ impl Team {
             team.vote_until(idle, |state| idle(state) || ready(state));
             team.helper_runs.store(false, Ordering::SeqCst);
             // A request watched just now found this thread still running.
-            if !team.hub.read(idle) {
+            if !team.shared.read(idle) {
                 team.vote_in_background();
             }
         };
         if let Err(why) = std::thread::Builder::new().name("kvferry-vote".into()).spawn(vote) {
-            self.hub.step(Input::Stop(error!(RankLost, "cannot start a thread to vote: {why}")));
+            self.shared.step(Input::Stop(error!(RankLost, "cannot start a thread to vote: {why}")));
         }
     }
 
     fn vote_until(&self, done: impl Fn(&State) -> bool, ready: impl Fn(&State) -> bool) {
         let Some(communicator) = &self.communicator else { return };
         let mut pace = Pace::default();
-        while !self.hub.read(&done) {
-            pace.before_round(&self.hub, None, &ready);
+        while !self.shared.read(&done) {
+            pace.before_round(&self.shared, None, &ready);
             let mut communicator = lock(communicator);
             // Another thread's round may have settled it, and then no other rank expects this one.
-            if self.hub.read(&done)
+            if self.shared.read(&done)
                 || self.round(&mut communicator, Purpose::Call(Call::Wait), &mut pace).is_err()
             {
                 break;
@@ -179,8 +184,8 @@ impl Team {
             loop {
                 let ready =
                     |state: &State| state.short_of(side, wanted) <= state.core().closing() as u64;
-                pace.before_round(&self.hub, Some(until), ready);
-                let short = self.hub.read(|state| rulings_needed(state, side, wanted));
+                pace.before_round(&self.shared, Some(until), ready);
+                let short = self.shared.read(|state| rulings_needed(state, side, wanted));
                 let call = Call::Poll { side, short, expired: Instant::now() >= until };
                 let Ok(round) = self.round(communicator, Purpose::Call(call), &mut pace) else {
                     return false;
@@ -192,9 +197,9 @@ impl Team {
             }
         });
         if !agreed {
-            self.hub.wait(Some(until), enough);
+            self.shared.wait(Some(until), enough);
         }
-        let report = self.hub.update(|state| state.report(side));
+        let report = self.shared.update(|state| state.report(side));
         drop(communicator);
         self.leave();
         report
@@ -209,16 +214,16 @@ impl Team {
         };
         let ready = |state: &State| ids.is_empty() || !heard(state).is_empty();
         let Some(communicator) = &self.communicator else {
-            self.hub.wait(Some(until), |state| ready(state) || state.core().stopped().is_some());
+            self.shared.wait(Some(until), |state| ready(state) || state.core().stopped().is_some());
             return self
-                .hub
+                .shared
                 .read(|state| state.core().stopped().cloned().map_or(Ok(heard(state)), Err));
         };
         let (mut communicator, mut pace) = (lock(communicator), Pace::default());
         loop {
-            pace.before_round(&self.hub, Some(until), ready);
+            pace.before_round(&self.shared, Some(until), ready);
             let expired = ids.is_empty() || Instant::now() >= until;
-            let purpose = Purpose::Prepare { interest: self.hub.read(heard), expired };
+            let purpose = Purpose::Prepare { interest: self.shared.read(heard), expired };
             let round = self.round(&mut communicator, purpose, &mut pace)?;
             let prepares = round.purposes.into_iter().map(|purpose| match purpose {
                 Purpose::Prepare { interest, expired } => Some((interest, expired)),
@@ -243,7 +248,7 @@ impl Team {
         pace: &mut Pace,
     ) -> Result<Round> {
         let mut over = communicator.take();
-        let ballot = self.hub.read(|state| match state.core().stopped() {
+        let ballot = self.shared.read(|state| match state.core().stopped() {
             None => Ok(state.core().ballot()),
             Some(reason) => Err(reason.clone()),
         })?;
@@ -251,14 +256,16 @@ impl Team {
         let gathered =
             over.as_deref_mut().ok_or_else(|| error!(RankLost, "this rank has left its team"));
         let entries = gathered
-            .and_then(|over| StopOnPanic(&self.hub).around(|| gather(over, &entry, self.timeout)))
+            .and_then(|over| {
+                StopOnPanic(&self.shared).around(|| gather(over, &entry, self.timeout))
+            })
             .and_then(in_step);
-        let entries = entries.inspect_err(|error| self.hub.step(Input::Stop(error.clone())))?;
+        let entries = entries.inspect_err(|error| self.shared.step(Input::Stop(error.clone())))?;
         *communicator = over;
         pace.after_round(entries.iter().all(|entry| entry.eager));
         let (purposes, ballots): (_, Vec<_>) =
             entries.into_iter().map(|it| (it.purpose, it.ballot)).unzip();
-        self.hub.step(Input::Tally(ballots.clone()));
+        self.shared.step(Input::Tally(ballots.clone()));
         Ok(Round { purposes, ballots })
     }
 }

@@ -11,7 +11,7 @@ use rustix::net::{RecvFlags, recv};
 use super::AllGather;
 use crate::error::{ensure, error};
 use crate::limits::{MAX_FRAME_BYTES, MAX_GREETING_BYTES, MAX_TEAM};
-use crate::proto::Seat;
+use crate::proto::RankId;
 use crate::wire::{self, Frame, Greeting, Purpose};
 use crate::{Config, Error, Origin, Result};
 
@@ -158,7 +158,7 @@ impl Rendezvous {
                 Err(error) => first_refusal.call_once(
                     || tracing::warn!(%error, "turned away a connection to the rendezvous"),
                 ),
-                Ok((wire, Seat { rank, size: theirs, .. })) => {
+                Ok((wire, RankId { rank, size: theirs, .. })) => {
                     let place = wires.get_mut((rank as usize).wrapping_sub(1));
                     let Some(place) = place.filter(|place| place.is_none() && theirs == size)
                     else {
@@ -177,13 +177,17 @@ impl Rendezvous {
     }
 
     /// Greets on a thread of its own, so that a silent stranger holds nobody up.
-    fn greet_aside(&self, wire: Wire, done: mpsc::Sender<Result<(Wire, Seat)>>) -> io::Result<()> {
+    fn greet_aside(
+        &self,
+        wire: Wire,
+        done: mpsc::Sender<Result<(Wire, RankId)>>,
+    ) -> io::Result<()> {
         let greeting = Greeting::listen(Purpose::Team, self.config.secret.as_ref());
         let until = Instant::now() + self.config.peer_timeout;
         let greet = move || {
             wire.greet(greeting, until)?;
             match wire.receive(MAX_GREETING_BYTES, until)? {
-                Frame::Welcome(seat) => Ok((wire, seat)),
+                Frame::Welcome(rank_id) => Ok((wire, rank_id)),
                 other => Err(other.out_of_turn("a rank's number")),
             }
         };
@@ -236,7 +240,7 @@ impl TcpAllGather {
         let (greeting, hello) = Greeting::dial(Purpose::Team, config.secret.as_ref())?;
         wire.send(&hello, until)?;
         wire.greet(greeting, until)?;
-        wire.send(&Frame::Welcome(Seat { instance: 0, rank, size }), until)?;
+        wire.send(&Frame::Welcome(RankId { instance: 0, rank, size }), until)?;
         Ok(Self { rank, size, wires: vec![wire] })
     }
 

@@ -8,9 +8,9 @@ use super::Purpose;
 use crate::Error;
 use crate::bounded::at_most;
 use crate::error::{error, on_wire};
-use crate::layout::{Layout, Leg};
+use crate::layout::{HeadRoute, Layout};
 use crate::limits::{MAX_LEGS, MAX_TEAM};
-use crate::proto::{Attempt, Seat, ToCtx, ToGen};
+use crate::proto::{Attempt, RankId, ToCtx, ToGen};
 
 /// Names a chunk on its link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -34,7 +34,7 @@ pub struct Member {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Terms {
     /// What the back end needs to reach this side.
-    pub card: Vec<u8>,
+    pub connect_info: Vec<u8>,
     /// Checksums are on if either side wants them.
     pub checksums: bool,
     /// The chunk size is the larger preference, but no more than either limit.
@@ -60,17 +60,17 @@ pub enum Frame {
     },
     Proof([u8; 32]),
     /// Who the listener is, in a link. Who the dialler is, in the built-in all-gather.
-    Welcome(Seat),
+    Welcome(RankId),
     Ping,
     Pong,
     Discover,
     Directory(#[serde(deserialize_with = "at_most::<RANKS, _, _, _>")] Arc<Vec<Member>>),
-    /// What gen takes from this ctx rank. With no legs, the link needs no back end.
+    /// What gen takes from this ctx rank. With no head routes, the link needs no back end.
     Bind {
         rank: u32,
         layout: Arc<Layout>,
         #[serde(deserialize_with = "at_most::<MAX_LEGS, _, _, _>")]
-        legs: Vec<Leg>,
+        routes: Vec<HeadRoute>,
     },
     Propose {
         backend: String,

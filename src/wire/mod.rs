@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use frame::{Frame, Label, Member, Terms};
-pub use greeting::{Greeting, Purpose, Secret};
+pub use greeting::{Greeting, Purpose, Secret, VERSION};
 
 use crate::Result;
 use crate::error::{ensure, error};

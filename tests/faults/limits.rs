@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use kvferry::internals::layout::Leg;
+use kvferry::internals::layout::HeadRoute;
 use kvferry::internals::wire::{self, Member};
 use kvferry::limits::*;
 
@@ -145,11 +145,11 @@ fn each_list_in_a_frame_has_a_limit() {
     };
     let ask = |groups| {
         let want = Arc::new(Want { tokens: 1, ranges: vec![Vec::new(); groups] });
-        let seat = Seat { instance: 1, rank: 0, size: 1 };
-        Frame::ToCtx(ToCtx::Ask(Ask { id: 1, attempt: Attempt(1), issued: None, seat, want }))
+        let rank_id = RankId { instance: 1, rank: 0, size: 1 };
+        Frame::ToCtx(ToCtx::Ask(Ask { id: 1, attempt: Attempt(1), epoch: None, rank_id, want }))
     };
     let member = Member { address: String::new(), layout: layout.clone() };
-    let leg = Leg { src: 0, dst: 0, heads: 0..1 };
+    let head_route = HeadRoute { src: 0, dst: 0, heads: 0..1 };
     let lists: [(usize, &dyn Fn(usize) -> Frame); 8] = [
         (MAX_GROUPS, &ask),
         (MAX_GROUPS, &|n| offer(Some(vec![Vec::new(); n].into()), None)),
@@ -158,7 +158,7 @@ fn each_list_in_a_frame_has_a_limit() {
         (MAX_LEGS, &|n| Frame::Bind {
             rank: 0,
             layout: layout.clone(),
-            legs: vec![leg.clone(); n],
+            routes: vec![head_route.clone(); n],
         }),
         (MAX_AUX_BYTES / 4, &|n| aux(&|aux| aux.first_tokens = vec![0; n])),
         (MAX_AUX_BYTES / 4, &|n| aux(&|aux| aux.draft_tokens = vec![0; n])),

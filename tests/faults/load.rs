@@ -70,8 +70,9 @@ fn a_128k_token_llama_3_70b_plan_covers_40_gib() {
     let want = Arc::new(Want { tokens: PROMPT, ranges: vec![Vec::from_iter(Some(0..PROMPT))] });
     let mut bytes = 0;
     for (rank, to) in (0..).zip(&decode) {
-        for (from, legs) in ctx.iter().zip(route(to, rank, 8, &Vec::from_iter(&ctx)).unwrap()) {
-            let pairing = Pairing::new((from.clone().into(), &[]), (to.clone().into(), &[]), &legs);
+        for (from, routes) in ctx.iter().zip(route(to, rank, 8, &Vec::from_iter(&ctx)).unwrap()) {
+            let pairing =
+                Pairing::new((from.clone().into(), &[]), (to.clone().into(), &[]), &routes);
             let plan = Plan::new(
                 pairing.unwrap().into(),
                 want.clone(),

@@ -19,8 +19,8 @@ fn ctx_drops_the_sender_of_a_bad_frame_and_serves_the_others() {
     let propose = || Frame::Propose { backend: "tcp".into(), terms: Mock::terms(Vec::new()) };
     let bind = |change: &dyn Fn(&mut Vec<_>)| {
         let mut frame = Mock::binding(&ctx[0]);
-        if let Frame::Bind { legs, .. } = &mut frame {
-            change(legs);
+        if let Frame::Bind { routes, .. } = &mut frame {
+            change(routes);
         }
         frame
     };
@@ -39,9 +39,9 @@ fn ctx_drops_the_sender_of_a_bad_frame_and_serves_the_others() {
         (&|peer| peer.say(Mock::ask(1, 1, FEW)), "out of turn"),
         (&|peer| peer.say(Frame::Commit { why: String::new() }), "out of turn"),
         (&|peer| peer.say(Frame::Chunk { label, bytes: u64::MAX }), "carries none"),
-        (&|peer| peer.say(bind(&|legs| legs.insert(0, legs[0].clone()))), "legs overlap"),
-        (&|peer| link(peer, bind(&|legs| legs[0].src = 99)), "names no buffer"),
-        (&|peer| link(peer, bind(&|legs| legs[0].heads.end = 99)), "does not fit"),
+        (&|peer| peer.say(bind(&|routes| routes.insert(0, routes[0].clone()))), "routes overlap"),
+        (&|peer| link(peer, bind(&|routes| routes[0].src = 99)), "names no buffer"),
+        (&|peer| link(peer, bind(&|routes| routes[0].heads.end = 99)), "does not fit"),
         (
             &|peer| {
                 peer.say(bind(&|_| {}));
@@ -96,8 +96,8 @@ fn answered(backend: Backend, script: impl FnOnce(&mut Mock, Attempt)) -> Error 
     let (decode, (listener, address)) = (small(backend).start(), listener());
     let segment = shm::Segment::create(decode[0].pool().regions()[0].bytes()).unwrap();
     let receive = decode[0].receive(&Ticket::new(&address, 1), FEW);
-    let card = wire::encode(&vec![segment.locator()]).unwrap();
-    let mut ctx = Mock::as_ctx(&listener, &decode[0], card);
+    let connect_info = wire::encode(&vec![segment.locator()]).unwrap();
+    let mut ctx = Mock::as_ctx(&listener, &decode[0], connect_info);
     let attempt = ctx.hear_ask();
     script(&mut ctx, attempt);
     assert_eq!(receive.wait_timeout(PATIENCE), State::TransError);

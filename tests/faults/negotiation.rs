@@ -5,10 +5,10 @@ use kvferry::internals::wire;
 
 use crate::rig::*;
 
-/// Has a ctx accept `shm` with the card of a pool that is gone, at most `answers` times.
+/// Has a ctx accept `shm` with the connect info of a pool that is gone, at most `answers` times.
 fn receive_from_vanished_pool(answers: usize) -> Error {
     let (decode, (listener, address)) = (small(Backend::Shm).start(), listener());
-    let card = wire::encode(&vec![Segment::create(1).unwrap().locator()]).unwrap();
+    let connect_info = wire::encode(&vec![Segment::create(1).unwrap().locator()]).unwrap();
     let receive = decode[0].receive(&Ticket::new(&address, 1), FEW);
     let mut ctx = Mock::discovered(&listener);
     ctx.say(Frame::Directory(vec![Mock::member(&listener, &decode[0])].into()));
@@ -16,7 +16,7 @@ fn receive_from_vanished_pool(answers: usize) -> Error {
     let mut frame = ctx.hear();
     for _ in 0..answers {
         if matches!(frame, Frame::Propose { .. }) {
-            ctx.say(Frame::Accept(Mock::terms(card.clone())));
+            ctx.say(Frame::Accept(Mock::terms(connect_info.clone())));
             frame = ctx.hear();
         }
     }

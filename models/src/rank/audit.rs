@@ -48,8 +48,8 @@ impl Rank {
             self.acts(scenario, ballot).into_iter().partition(|act| act.fault().is_none());
         faults.retain(|act| act.fault().is_some_and(|kind| scenario.faults.contains(&kind)));
         moves.shrink_to_fit();
-        let seat = usize::from(self.index - scenario.team(self.index).start);
-        let outdated = matches!(self.round, Some(Round::Gathered(all)) if all[seat] != ballot);
+        let rank_id = usize::from(self.index - scenario.team(self.index).start);
+        let outdated = matches!(self.round, Some(Round::Gathered(all)) if all[rank_id] != ballot);
         let closed = (1..=self.attempts).filter(|&attempt| !self.is_live(Attempt(attempt)));
         Summary {
             broken: self.audit(scenario),
@@ -225,7 +225,7 @@ impl Rank {
             if !self.is_live(attempt) {
                 inputs.push(Input::Ready { attempt, part: Part::ALL, aux: None });
                 inputs.push(Input::Writable(attempt));
-                inputs.push(Input::Located { attempt, links: links.clone() });
+                inputs.push(Input::Located { attempt, team: links.clone().into() });
             }
             if !self.open.contains_key(&attempt) {
                 inputs.push(Input::Fail { attempt, error: error.clone() });

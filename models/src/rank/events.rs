@@ -67,7 +67,7 @@ impl Turn<'_> {
                 self.step(match links {
                     Some(links) => {
                         let links = links[..sources].iter().map(|&link| self.scenario.link(link));
-                        Input::Located { attempt, links: links.collect() }
+                        Input::Located { attempt, team: Vec::from_iter(links).into() }
                     }
                     None => Input::Fail { attempt, error: Error::new(Cause::Unreachable, "down") },
                 });

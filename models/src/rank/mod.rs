@@ -7,7 +7,7 @@ mod events;
 use std::collections::{BTreeMap, VecDeque};
 
 use kvferry::internals::proto::{
-    Attempt, Ballot, Core, Decline, Flow, Seat, Setup, Timer, ToCtx, ToGen,
+    Attempt, Ballot, Core, CoreConfig, Decline, Flow, RankId, Timer, ToCtx, ToGen,
 };
 use kvferry::{Side, Ticket};
 
@@ -119,9 +119,10 @@ pub(crate) struct Rank {
 impl Rank {
     pub fn new(scenario: &Scenario, index: u8, instance: u64) -> Self {
         let team = scenario.team(index);
-        let seat = Seat { instance, rank: (index - team.start).into(), size: team.len() as u32 };
-        let setup = Setup {
-            seat,
+        let rank_id =
+            RankId { instance, rank: (index - team.start).into(), size: team.len() as u32 };
+        let setup = CoreConfig {
+            rank_id,
             max_requests: usize::from(scenario.blocks) + 1,
             max_parked: scenario.capacity,
             history: scenario.capacity,

@@ -30,13 +30,13 @@ pub const FAULTS: &[Seeded] = &[
         name: "no-incarnation-check",
         model: "reuse",
         breaks: RightBytes.name(),
-        edits: &[["table/ctx.rs", "issue.instance != self.setup.seat.instance", "!$on && $old"]],
+        edits: &[["table/ctx.rs", "epoch.instance != self.config.rank_id.instance", "!$on && $old"]],
     },
     Seeded {
         name: "old-ticket-fetches-a-reused-id",
         model: "reuse",
         breaks: RightBytes.name(),
-        edits: &[["send.rs", "issue.stamp >= self.born", "$on || $old"]],
+        edits: &[["send.rs", "epoch.stamp >= self.born", "$on || $old"]],
     },
     Seeded {
         name: "forgotten-sends-look-unsent",
@@ -140,7 +140,7 @@ pub const FAULTS: &[Seeded] = &[
         name: "ranks-do-not-vote",
         model: "vote",
         breaks: Agreement.name(),
-        edits: &[["table/mod.rs", "self.setup.seat.size == 1", "$on || $old"]],
+        edits: &[["table/mod.rs", "self.config.rank_id.size == 1", "$on || $old"]],
     },
     Seeded {
         name: "cancel-overrules-the-vote",

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use kvferry::internals::backend::host;
 use kvferry::internals::layout::{End, Plan, Tile};
-use kvferry::internals::proto::{Job, Tables};
+use kvferry::internals::proto::{FlowSpec, Tables};
 use kvferry::{Cause, Error};
 
 use super::*;
@@ -16,7 +16,7 @@ struct Operation {
 }
 
 pub(super) struct Engine {
-    job: Job,
+    job: FlowSpec,
     plan: Option<Plan>,
     running: VecDeque<Operation>,
     chunks: VecDeque<Vec<u8>>,
@@ -35,7 +35,7 @@ impl Engine {
 }
 
 impl Simulation {
-    pub(super) fn open(&mut self, rank: usize, flow: Flow, job: Job) -> Checked {
+    pub(super) fn open(&mut self, rank: usize, flow: Flow, job: FlowSpec) -> Checked {
         let (plan, running, chunks, ended, halted, failed, awake) = Default::default();
         let engine = Engine { job, plan, running, chunks, ended, halted, failed, awake };
         require(self.ranks[rank].engines.insert(flow, engine).is_none(), "a flow is opened twice")
@@ -52,7 +52,7 @@ impl Simulation {
         let engine = self.ranks[rank].engines.get_mut(&flow).ok_or("no such flow")?;
         let ours = Some(engine.job.tables.clone());
         let (src, dst) = if rank < TEAM { (ours, None) } else { (theirs, ours) };
-        let new = || Plan::new(pairing, engine.job.want.clone(), src, dst);
+        let new = || Plan::new(pairing, engine.job.want.clone(), engine.job.want.tokens, src, dst);
         let plan = engine.plan.take().map_or_else(new, Ok).map_err(|error| error.to_string())?;
         let mut planned =
             engine.plan.insert(plan).advance([&part]).map_err(|error| error.to_string())?;

@@ -16,7 +16,7 @@ impl Simulation {
             }
             Event::Locate(attempt) => {
                 let links = self.connect(rank);
-                self.step(rank, Input::Located { attempt, links })?;
+                self.step(rank, Input::Located { attempt, team: links.into() })?;
             }
             Event::Step(input) => self.step(rank, input)?,
             Event::Timer(timer) => {

@@ -17,7 +17,7 @@ use std::sync::Arc;
 use fastrand::Rng;
 use kvferry::internals::layout::{Pairing, route};
 use kvferry::internals::proto::{
-    Attempt, Ballot, Core, Flow, Input, Link, Part, Seat, Setup, Timer,
+    Attempt, Ballot, Core, CoreConfig, Flow, Input, Link, Part, RankId, Timer,
 };
 use kvferry::{Element, Geometry, Order, Paging, Shard};
 
@@ -125,8 +125,8 @@ struct Simulation {
 }
 
 fn core(rank: usize, instance: u64) -> Core<Lease> {
-    let seat = Seat { instance, rank: (rank % TEAM) as u32, size: TEAM as u32 };
-    Core::new(Setup { seat, max_requests: LANES, max_parked: 2 * LANES, history: 256 })
+    let rank_id = RankId { instance, rank: (rank % TEAM) as u32, size: TEAM as u32 };
+    Core::new(CoreConfig { rank_id, max_requests: LANES, max_parked: 2 * LANES, history: 256 })
 }
 
 fn team(side: usize) -> std::ops::Range<usize> {
@@ -173,10 +173,10 @@ impl Simulation {
         let (mut pairs, streams) = (Vec::new(), rng.u8(..=4));
         for (place, Rank { pool: to, .. }) in (0..).zip(takers) {
             let routes = route(&to.layout, place, TEAM as u32, &layouts)?;
-            for (Rank { pool: from, .. }, legs) in sources.iter().zip(routes) {
+            for (Rank { pool: from, .. }, routes) in sources.iter().zip(routes) {
                 let (src, dst) = (from.layout.clone(), to.layout.clone());
                 let pairing =
-                    Pairing::new((src, &[from.base()]), (dst, &[to.base()]), &legs)?.into();
+                    Pairing::new((src, &[from.base()]), (dst, &[to.base()]), &routes)?.into();
                 pairs.push(Pair { pairing, streamed: rng.u8(..4) < streams, link: None });
             }
         }

@@ -71,7 +71,7 @@ impl Contents {
         Self { scenario, pools, submitted: 0, sends, answers }
     }
 
-    pub fn card(&self, ctx: u8) -> Vec<u8> {
+    pub fn connect_info(&self, ctx: u8) -> Vec<u8> {
         wire::encode(&vec![self.pools[usize::from(ctx)].locator()]).unwrap()
     }
 

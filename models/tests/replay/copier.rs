@@ -85,7 +85,7 @@ impl Scripted {
 
 impl Copier for Scripted {
     unsafe fn start(&mut self, job: JobId, task: Task, tile: &Tile) -> Result<()> {
-        let cell = tile.cell(self.own_end, &tile.lanes()[0], &tile.spans()[0]);
+        let cell = tile.cell(self.own_end, &tile.copies()[0], &tile.spans()[0]);
         let (place, job) = (cache::place(cell.address - self.base), (job, task, tile.clone()));
         let mut jobs = self.jobs();
         match jobs.decided.remove(&place).or(jobs.closed.then_some(FAIL)) {

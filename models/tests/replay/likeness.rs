@@ -41,7 +41,10 @@ pub fn frame(mut frame: Frame) -> Frame {
 pub fn input(mut input: Input, rename: impl Fn(Link) -> Link) -> Input {
     let rename = |link: &mut Link| *link = rename(*link);
     match &mut input {
-        Input::Located { links, .. } => links.iter_mut().for_each(rename),
+        Input::Located { team, .. } => {
+            (team.instance, team.version) = (0, 0);
+            team.links.iter_mut().for_each(rename)
+        }
         Input::Fail { error, .. } => blank(error),
         Input::Decline(ticket) => *ticket = readdress(ticket, "ctx:1"),
         Input::FromGen(link, message) => {

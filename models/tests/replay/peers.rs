@@ -5,9 +5,9 @@ use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::Arc;
 
-use kvferry::internals::hub::Hub;
 use kvferry::internals::layout::route;
-use kvferry::internals::proto::{Link, Seat};
+use kvferry::internals::proto::{Link, RankId};
+use kvferry::internals::shared::Shared;
 use kvferry::internals::wire::{self, Frame, Greeting, Member, Purpose, Terms};
 use kvferry::limits::MAX_FRAME_BYTES;
 use kvferry::{Cause, Error};
@@ -76,7 +76,7 @@ impl Socket {
 pub struct Peers {
     scenario: Scenario,
     subject: u8,
-    hub: Arc<Hub>,
+    shared: Arc<Shared>,
     /// By ctx rank, where a gen subject finds it.
     listeners: Vec<TcpListener>,
     /// By the model's number, the links that the subject has not seen go down.
@@ -86,14 +86,14 @@ pub struct Peers {
 }
 
 impl Peers {
-    pub fn new(scenario: Scenario, subject: u8, hub: Arc<Hub>) -> Self {
+    pub fn new(scenario: Scenario, subject: u8, shared: Arc<Shared>) -> Self {
         let listen = |_| {
             let listener = TcpListener::bind("127.0.0.1:0").unwrap();
             listener.set_nonblocking(true).map(|()| listener).unwrap()
         };
         let (listeners, (sockets, ids)) =
             ((0..scenario.ctx).map(listen).collect(), Default::default());
-        Self { scenario, subject, hub, listeners, sockets, ids }
+        Self { scenario, subject, shared, listeners, sockets, ids }
     }
 
     pub fn address(&self, ctx: u8) -> String {
@@ -109,9 +109,9 @@ impl Peers {
         self.ids.contains_key(&link)
     }
 
-    fn terms(&self, card: Vec<u8>) -> Terms {
+    fn terms(&self, connect_info: Vec<u8>) -> Terms {
         let (checksums, chunk) = (self.scenario.checksums, 1 << 20);
-        Terms { card, checksums, preferred_chunk: chunk, largest_chunk: chunk }
+        Terms { connect_info, checksums, preferred_chunk: chunk, largest_chunk: chunk }
     }
 
     fn backend(&self, link: u8) -> &'static str {
@@ -120,7 +120,7 @@ impl Peers {
 
     fn add(&mut self, link: u8, socket: Socket) {
         let address = socket.stream.local_addr().unwrap().to_string();
-        let id = eventually("a link", || self.hub.read(|state| state.link_to(&address)));
+        let id = eventually("a link", || self.shared.read(|state| state.link_to(&address)));
         self.ids.insert(link, id);
         self.sockets.insert(link, socket);
     }
@@ -132,14 +132,14 @@ impl Peers {
         let (greeting, hello) = Greeting::dial(Purpose::Link, None).unwrap();
         socket.send(&hello, &[]);
         socket.greet(greeting);
-        socket.expect(Frame::Welcome(seat(&scenario, subject)), &[]);
+        socket.expect(Frame::Welcome(rank_id(&scenario, subject)), &[]);
         let reader = scenario.ends(link)[1];
-        let (layout, Seat { rank, size, .. }) =
-            (cache::layout(&scenario, reader), seat(&scenario, reader));
+        let (layout, RankId { rank, size, .. }) =
+            (cache::layout(&scenario, reader), rank_id(&scenario, reader));
         let team: Vec<_> = (0..scenario.ctx).map(|ctx| cache::layout(&scenario, ctx)).collect();
-        let mut legs = route(&layout, rank, size, &Vec::from_iter(team.iter().map(Arc::as_ref)));
-        let legs = legs.as_mut().unwrap().swap_remove(subject.into());
-        socket.send(&Frame::Bind { rank, layout, legs }, &[]);
+        let mut routes = route(&layout, rank, size, &Vec::from_iter(team.iter().map(Arc::as_ref)));
+        let routes = routes.as_mut().unwrap().swap_remove(subject.into());
+        socket.send(&Frame::Bind { rank, layout, routes }, &[]);
         let (backend, terms) = (self.backend(link).into(), self.terms(Vec::new()));
         socket.send(&Frame::Propose { backend, terms }, &[]);
         assert!(matches!(socket.frame(), Frame::Accept(_)));
@@ -157,7 +157,7 @@ impl Peers {
         for (ctx, &link) in (0..).zip(links) {
             let mut socket = Socket::new(self.accept(ctx));
             socket.greet(Greeting::listen(Purpose::Link, None));
-            socket.send(&Frame::Welcome(seat(&scenario, ctx)), &[]);
+            socket.send(&Frame::Welcome(rank_id(&scenario, ctx)), &[]);
             if ctx == 0 {
                 socket.expect(Frame::Discover, &[]);
                 let member =
@@ -172,7 +172,7 @@ impl Peers {
             {
                 socket.send(&Frame::Reject(Error::new(Cause::Unavailable, "not this one")), &[]);
             }
-            socket.send(&Frame::Accept(self.terms(contents.card(ctx))), &[]);
+            socket.send(&Frame::Accept(self.terms(contents.connect_info(ctx))), &[]);
             assert!(matches!(socket.set_up_frame(), Frame::Commit { .. }));
             self.add(link, socket);
         }
@@ -185,15 +185,20 @@ impl Peers {
 
     /// As a ctx team that is down, hangs up on the subject.
     pub fn hang_up(&self) {
-        let closed = || self.hub.read(|it| it.metrics().closed_connections.values().sum::<u64>());
+        let closed =
+            || self.shared.read(|it| it.metrics().closed_connections.values().sum::<u64>());
         let before = closed();
         drop(self.accept(0));
         eventually("the subject to give up", || (closed() > before).then_some(()));
     }
 }
 
-/// A rank's seat before any restart.
-pub fn seat(scenario: &Scenario, rank: u8) -> Seat {
+/// A rank's rank id before any restart.
+pub fn rank_id(scenario: &Scenario, rank: u8) -> RankId {
     let team = scenario.team(rank);
-    Seat { instance: team.start.into(), rank: (rank - team.start).into(), size: team.len() as u32 }
+    RankId {
+        instance: team.start.into(),
+        rank: (rank - team.start).into(),
+        size: team.len() as u32,
+    }
 }

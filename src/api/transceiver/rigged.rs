@@ -3,32 +3,32 @@
 use std::sync::{Arc, Mutex};
 
 use super::Transceiver;
-use crate::hub::Hub;
+use crate::shared::Shared;
 use crate::team::Team;
 use crate::{Config, Pool};
 
 impl Transceiver {
     /// One with no driver.
-    pub(crate) fn around(hub: Arc<Hub>, pool: &Pool, config: Config, address: &str) -> Self {
-        let team = Arc::new(Team::new(hub, None, config.agreement_timeout));
+    pub(crate) fn around(shared: Arc<Shared>, pool: &Pool, config: Config, address: &str) -> Self {
+        let team = Arc::new(Team::new(shared, None, config.agreement_timeout));
         Self { team, pool: pool.clone(), config, address: address.into(), driver: Mutex::new(None) }
     }
 
-    /// One with the real driver, in a chosen seat, whose copies go to `copier`.
+    /// One with the real driver, in a chosen rank id, whose copies go to `copier`.
     #[cfg(feature = "internals")]
     #[doc(hidden)]
     pub fn scripted(
         pool: &Pool,
         config: Config,
-        seat: crate::proto::Seat,
+        rank_id: crate::proto::RankId,
         copier: Box<dyn crate::backend::Copier + Send>,
-    ) -> crate::Result<(Self, Arc<Hub>)> {
+    ) -> crate::Result<(Self, Arc<Shared>)> {
         let mut launch = crate::driver::Launch::bind(pool, &config)?;
         launch.copier = Some(copier);
         let address = launch.address();
-        let (hub, driver) = launch.spawn(seat, Vec::new())?;
-        let mut transceiver = Self::around(hub.clone(), pool, config, &address);
+        let (shared, driver) = launch.spawn(rank_id, Vec::new())?;
+        let mut transceiver = Self::around(shared.clone(), pool, config, &address);
         transceiver.driver = Mutex::new(Some(driver));
-        Ok((transceiver, hub))
+        Ok((transceiver, shared))
     }
 }

@@ -7,17 +7,17 @@ use std::sync::Arc;
 use super::Device;
 use super::context::Fault;
 use super::launcher::{Flight, Launcher};
-use super::step::{self, Cursor, Step};
+use super::step::{self, KernelStep, TileCursor};
 use super::waiter::Waiter;
 use crate::Result;
 use crate::backend::{Copier, JobId, Task, Wake};
 use crate::layout::Tile;
 
-struct Job {
+struct KernelJob {
     id: JobId,
     task: Task,
     /// The first step that is not launched yet.
-    next: Option<Cursor>,
+    next: Option<TileCursor>,
 }
 
 pub struct DeviceCopier {
@@ -26,7 +26,7 @@ pub struct DeviceCopier {
     multiprocessors: u32,
     /// Steps in flight, oldest first. A job's last one names it.
     flights: VecDeque<(Flight, Option<JobId>)>,
-    backlog: VecDeque<(Job, Tile)>,
+    backlog: VecDeque<(KernelJob, Tile)>,
     /// The result of the oldest job's retired steps.
     so_far: Result<u64, Fault>,
     /// Once the stream has failed, no job is taken.
@@ -52,9 +52,9 @@ impl DeviceCopier {
     }
 
     /// Launches a job's steps while there is room, and says whether that was all of them.
-    fn advance(&mut self, job: &mut Job, tile: &Tile) -> bool {
+    fn advance(&mut self, job: &mut KernelJob, tile: &Tile) -> bool {
         while let Some(cursor) = job.next {
-            let step = Step::at(tile, cursor, self.launcher.is_idle());
+            let step = KernelStep::at(tile, cursor, self.launcher.is_idle());
             // SAFETY: the caller of `start` vouches for the tile until its job is reported.
             let flight = unsafe { self.launcher.launch(job.task, &step, self.multiprocessors) };
             let Some(flight) = flight else { return false };
@@ -84,7 +84,7 @@ impl Copier for DeviceCopier {
     unsafe fn start(&mut self, id: JobId, task: Task, tile: &Tile) -> Result<()> {
         self.failure.map_or(Ok(()), Err)?;
         step::check_size(tile)?;
-        let mut job = Job { id, task, next: Some(Cursor::default()) };
+        let mut job = KernelJob { id, task, next: Some(TileCursor::default()) };
         let _entered = self.device.context.enter()?;
         if !(self.backlog.is_empty() && self.advance(&mut job, tile)) {
             self.backlog.push_back((job, tile.clone()));

@@ -10,8 +10,8 @@ use super::ipc::{self, Export};
 use super::launcher::{Kernels, Launcher};
 use super::lock;
 use super::memory::{self, Allocation};
-use super::readiness::Lookouts;
-use super::step::{self, Cursor, Step};
+use super::readiness::StreamWatchers;
+use super::step::{self, KernelStep, TileCursor};
 use super::stream::Stream;
 use crate::Result;
 use crate::backend::{Copier, Mapping, Task, Wake};
@@ -24,7 +24,7 @@ static DEVICES: Mutex<BTreeMap<u32, Arc<Device>>> = Mutex::new(BTreeMap::new());
 #[derive(Debug)]
 pub struct Device {
     pub(super) context: &'static Context,
-    pub(super) lookouts: Lookouts,
+    pub(super) watchers: StreamWatchers,
     kernels: Mutex<Option<&'static Kernels>>,
     /// Idle launchers. To free one would wait for the whole device.
     launchers: Mutex<Vec<Launcher>>,
@@ -39,7 +39,7 @@ impl Device {
         }
         let device = Arc::new(Self {
             context: Box::leak(Box::new(Context::retain(ordinal)?)),
-            lookouts: Lookouts::default(),
+            watchers: StreamWatchers::default(),
             kernels: Mutex::default(),
             launchers: Mutex::default(),
         });
@@ -116,8 +116,8 @@ impl Device {
             if end == End::Src {
                 call!(cuMemcpyHtoDAsync_v2(bounce, host as *const _, bytes, stream))?;
             }
-            let mut next = Some(Cursor::default());
-            while let Some(step) = next.map(|cursor| Step::at(&tile, cursor, false)) {
+            let mut next = Some(TileCursor::default());
+            while let Some(step) = next.map(|cursor| KernelStep::at(&tile, cursor, false)) {
                 next = step.next;
                 let flight = launcher.launch(Task::Copy, &step, self.context.multiprocessors);
                 let flight = flight.expect("an idle launcher has room for any step");

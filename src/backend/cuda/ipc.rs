@@ -10,14 +10,14 @@ use std::sync::{Arc, LazyLock, Mutex};
 
 use cudarc::driver::sys::{self, CUresult};
 
-use super::card::{Card, IpcHandle, Region, check_size};
+use super::connect_info::{CudaConnectInfo, IpcHandle, Region, check_size};
 use super::context::{Context, Fault, call};
 use super::{lock, memory};
 use crate::Result;
 use crate::backend::Mapping;
 use crate::error::{ensure, error};
 
-/// This host's and this process's names on a card.
+/// This host's and this process's names on a connect info.
 static IDENTITY: LazyLock<Result<(String, u64)>> = LazyLock::new(|| {
     let host = std::fs::read_to_string("/proc/sys/kernel/random/boot_id")
         .map_err(|cause| error!(Unavailable, "CUDA IPC needs the host's boot id: {cause}"))?;
@@ -25,7 +25,7 @@ static IDENTITY: LazyLock<Result<(String, u64)>> = LazyLock::new(|| {
 });
 
 /// Live exports, since a process cannot open its own handles.
-static OFFERS: Mutex<BTreeMap<u64, Offer>> = Mutex::new(BTreeMap::new());
+static OFFERS: Mutex<BTreeMap<u64, ExportRecord>> = Mutex::new(BTreeMap::new());
 
 /// Each open handle's range and users. A context opens a handle once, whoever asks.
 static OPEN: Mutex<BTreeMap<OpenKey, (Range<u64>, usize)>> = Mutex::new(BTreeMap::new());
@@ -34,7 +34,7 @@ static OPEN: Mutex<BTreeMap<OpenKey, (Range<u64>, usize)>> = Mutex::new(BTreeMap
 type OpenKey = (u32, u64, IpcHandle);
 
 #[derive(Clone)]
-struct Offer {
+struct ExportRecord {
     context: &'static Context,
     regions: Vec<(u64, u64)>,
     owner: Arc<dyn Any + Send + Sync>,
@@ -44,13 +44,13 @@ struct Offer {
 #[derive(Debug)]
 pub struct Export {
     number: u64,
-    card: Vec<u8>,
+    connect_info: Vec<u8>,
 }
 
 impl Export {
     /// What a peer passes to [`Device::import`](super::Device::import).
-    pub fn card(&self) -> &[u8] {
-        &self.card
+    pub fn connect_info(&self) -> &[u8] {
+        &self.connect_info
     }
 }
 
@@ -72,9 +72,10 @@ pub fn export(
     let number = EXPORTS.fetch_add(1, Ordering::Relaxed);
     let described = regions.iter().enumerate().map(|(index, &region)| describe(index, region));
     let described = described.collect::<Result<_>>()?;
-    let card = Card { host, process, export: number, regions: described }.encode()?;
-    lock(&OFFERS).insert(number, Offer { context, regions: regions.to_vec(), owner });
-    Ok(Export { number, card })
+    let connect_info =
+        CudaConnectInfo { host, process, export: number, regions: described }.encode()?;
+    lock(&OFFERS).insert(number, ExportRecord { context, regions: regions.to_vec(), owner });
+    Ok(Export { number, connect_info })
 }
 
 fn describe(index: usize, (address, bytes): (u64, u64)) -> Result<Region> {
@@ -110,19 +111,24 @@ impl Mapping for Imported {
     }
 }
 
-pub fn import(context: &'static Context, card: &[u8], sizes: &[u64]) -> Result<Box<dyn Mapping>> {
+pub fn import(
+    context: &'static Context,
+    connect_info: &[u8],
+    sizes: &[u64],
+) -> Result<Box<dyn Mapping>> {
     let (_entered, (host, process)) = (context.enter()?, IDENTITY.clone()?);
-    let card = Card::decode(card, &host, sizes)?;
-    if card.process == process {
-        return Ok(Box::new(borrow(context, card.export, sizes)?));
+    let connect_info = CudaConnectInfo::decode(connect_info, &host, sizes)?;
+    if connect_info.process == process {
+        return Ok(Box::new(borrow(context, connect_info.export, sizes)?));
     }
     let (mut bases, mut held) = (Vec::new(), Vec::new());
-    for (index, (region, &size)) in card.regions.iter().zip(sizes).enumerate() {
+    for (index, (region, &size)) in connect_info.regions.iter().zip(sizes).enumerate() {
         if size == 0 {
             bases.push(0);
             continue;
         }
-        let opened = Opened::new(context, card.process, region.handle).map_err(unreachable)?;
+        let opened =
+            Opened::new(context, connect_info.process, region.handle).map_err(unreachable)?;
         let base = opened.range.start.saturating_add(region.offset);
         check_size(index, opened.range.end.saturating_sub(base), size)?;
         bases.push(base);

@@ -9,7 +9,7 @@ use cudarc::driver::sys;
 use super::context::{Context, Fault, Handle, call};
 use super::memory::Allocation;
 use super::ring::Ring;
-use super::step::{self, MAX_DESCRIPTION, Step};
+use super::step::{self, KernelStep, MAX_DESCRIPTION};
 use super::stream::{Event, Stream};
 use crate::Result;
 use crate::backend::Task;
@@ -129,7 +129,7 @@ impl Launcher {
     ///
     /// # Safety
     /// As for [`Copier::start`](crate::backend::Copier::start).
-    pub unsafe fn launch(&mut self, task: Task, step: &Step, width: u32) -> Option<Flight> {
+    pub unsafe fn launch(&mut self, task: Task, step: &KernelStep, width: u32) -> Option<Flight> {
         if self.launched - self.retired == SLOTS {
             return None;
         }
@@ -156,7 +156,7 @@ impl Launcher {
     unsafe fn enqueue(
         &self,
         task: Task,
-        step: &Step,
+        step: &KernelStep,
         width: u32,
         staged: u64,
         slot: usize,

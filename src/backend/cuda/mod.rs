@@ -1,6 +1,6 @@
 //! Device memory: allocation, the gather kernel, CUDA IPC and readiness events.
 
-mod card;
+mod connect_info;
 mod context;
 mod copier;
 mod device;

@@ -55,7 +55,7 @@ impl Readiness {
             return Ok(fired());
         }
         // SAFETY: as above.
-        unsafe { device.lookouts.mark(device.context, raw) }
+        unsafe { device.watchers.mark(device.context, raw) }
     }
 
     /// Fires when the work last recorded in a CUDA event has finished, and fails if that work
@@ -83,7 +83,7 @@ impl Readiness {
             return Ok(fired());
         }
         // SAFETY: as above.
-        unsafe { device.lookouts.follow(device.context, raw) }
+        unsafe { device.watchers.follow(device.context, raw) }
     }
 }
 
@@ -97,7 +97,7 @@ fn fired() -> Readiness {
 type Line = (usize, Option<ThreadId>);
 
 #[derive(Debug)]
-struct Lookout {
+struct StreamWatcher {
     waiter: Waiter<(Trigger, Arc<()>)>,
     /// Cloned for each mark that has not fired.
     load: Arc<()>,
@@ -105,7 +105,7 @@ struct Lookout {
     line: Option<Line>,
 }
 
-impl Lookout {
+impl StreamWatcher {
     fn spawn(context: &'static Context) -> Result<Self> {
         let waiter = Waiter::spawn(context, |(trigger, load): (Trigger, Arc<()>), result| {
             drop(load);
@@ -123,33 +123,33 @@ impl Lookout {
 }
 
 #[derive(Debug, Default)]
-pub struct Lookouts {
-    all: Mutex<Vec<Lookout>>,
+pub struct StreamWatchers {
+    all: Mutex<Vec<StreamWatcher>>,
     /// The least recently used is first.
     followers: Mutex<VecDeque<Stream>>,
 }
 
-impl Lookouts {
+impl StreamWatchers {
     /// # Safety
     /// The stream must be live, and the context current.
     unsafe fn mark(&self, context: &'static Context, stream: sys::CUstream) -> Result<Readiness> {
         let thread = (stream as usize == PER_THREAD_STREAM).then(|| thread::current().id());
         let (line, mut all) = (Some((stream as usize, thread)), lock(&self.all));
-        let ahead = |it: &Lookout| if it.line == line { 0 } else { 1 + it.pending() };
+        let ahead = |it: &StreamWatcher| if it.line == line { 0 } else { 1 + it.pending() };
         let index = match all.iter().map(ahead).zip(0..).min() {
             Some((ahead, index)) if ahead <= 1 || all.len() == MAX_LOOKOUTS => index,
             _ => {
-                all.push(Lookout::spawn(context)?);
+                all.push(StreamWatcher::spawn(context)?);
                 all.len() - 1
             }
         };
-        let lookout = &mut all[index];
-        let mark = Event::new(context, lookout.pending() < MAX_WAKING_MARKS)?;
+        let watcher = &mut all[index];
+        let mark = Event::new(context, watcher.pending() < MAX_WAKING_MARKS)?;
         // SAFETY: the caller vouches for the stream.
         unsafe { mark.record(stream) }?;
-        lookout.line = line;
+        watcher.line = line;
         let (readiness, trigger) = Readiness::manual();
-        lookout.waiter.watch(Arc::new(mark), (trigger, lookout.load.clone()));
+        watcher.waiter.watch(Arc::new(mark), (trigger, watcher.load.clone()));
         Ok(readiness)
     }
 

@@ -2,7 +2,7 @@
 
 use crate::Result;
 use crate::error::ensure;
-use crate::layout::{End, Lane, Span, Tile};
+use crate::layout::{End, HeadCopy, Span, Tile};
 
 const SEGMENT: u32 = 256;
 const BUNDLE: u64 = 32;
@@ -12,13 +12,13 @@ pub const MAX_LANES: usize = 1024;
 pub const MAX_SPANS: usize = 16_384;
 const LEADING_SPANS: usize = 3072;
 pub const MAX_DESCRIPTION: usize =
-    MAX_LANES * size_of::<KernelLane>() + MAX_SPANS * size_of::<Span>();
+    MAX_LANES * size_of::<KernelHeadCopy>() + MAX_SPANS * size_of::<Span>();
 
 /// The kernels count segments in 32 bits.
 const MAX_SEGMENTS: u64 = 1 << 31;
 
 #[repr(C)]
-struct KernelLane {
+struct KernelHeadCopy {
     /// Each end's address, and its block, head and token strides.
     places: [[u64; 4]; 2],
     heads: u32,
@@ -33,7 +33,7 @@ struct KernelLane {
 pub struct Params {
     /// The description's address on the device, or 0 if it is in `words`.
     uploaded: u64,
-    lanes: u32,
+    copies: u32,
     spans: u32,
     tokens: u32,
     /// The units of work, of which a warp takes one at a time.
@@ -46,7 +46,7 @@ pub struct Params {
 }
 
 const _: () = assert!(
-    size_of::<KernelLane>() == 88 && size_of::<Span>() == 28 && size_of::<Params>() == 1000
+    size_of::<KernelHeadCopy>() == 88 && size_of::<Span>() == 28 && size_of::<Params>() == 1000
 );
 
 pub fn end_code(end: End) -> u32 {
@@ -56,12 +56,12 @@ pub fn end_code(end: End) -> u32 {
     }
 }
 
-fn token_segments(lane: &Lane) -> u64 {
-    u64::from(lane.heads) * u64::from(lane.head_bytes.div_ceil(SEGMENT))
+fn token_segments(head_copy: &HeadCopy) -> u64 {
+    u64::from(head_copy.heads) * u64::from(head_copy.head_bytes.div_ceil(SEGMENT))
 }
 
 pub fn check_size(tile: &Tile) -> Result<()> {
-    let width: u64 = tile.lanes().iter().map(token_segments).sum();
+    let width: u64 = tile.copies().iter().map(token_segments).sum();
     let segments = width.saturating_mul(Span::total(tile.spans()));
     ensure!(segments <= MAX_SEGMENTS, InvalidInput, "a tile has too many rows for one CUDA job");
     Ok(())
@@ -81,44 +81,45 @@ fn are_regular(spans: &[Span]) -> bool {
         && spans.array_windows().all(follows)
 }
 
-/// A step's first lane and span.
+/// A step's first head copy and span.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Cursor {
-    lane: usize,
+pub struct TileCursor {
+    head_copy: usize,
     span: usize,
 }
 
-/// The lanes and spans of one launch. An empty tile has one too, so that it ends in its turn.
-pub struct Step<'a> {
+/// The head copies and spans of one launch. An empty tile has one too, so that it ends in its turn.
+pub struct KernelStep<'a> {
     tile: &'a Tile,
-    lanes: &'a [Lane],
+    copies: &'a [HeadCopy],
     spans: &'a [Span],
     regular: bool,
-    pub next: Option<Cursor>,
+    pub next: Option<TileCursor>,
 }
 
-impl<'a> Step<'a> {
+impl<'a> KernelStep<'a> {
     /// An `idle` GPU gets a short step, and runs it while the next one is being described.
-    pub fn at(tile: &'a Tile, Cursor { lane, span }: Cursor, idle: bool) -> Self {
-        let (lanes, spans) = (&tile.lanes()[lane..], &tile.spans()[span..]);
-        if lanes.is_empty() || spans.is_empty() {
-            return Self { tile, lanes: &[], spans: &[], regular: false, next: None };
+    pub fn at(tile: &'a Tile, TileCursor { head_copy, span }: TileCursor, idle: bool) -> Self {
+        let (copies, spans) = (&tile.copies()[head_copy..], &tile.spans()[span..]);
+        if copies.is_empty() || spans.is_empty() {
+            return Self { tile, copies: &[], spans: &[], regular: false, next: None };
         }
         let most = if idle && spans.len() >= 2 * LEADING_SPANS { LEADING_SPANS } else { MAX_SPANS };
         let next = if spans.len() > most {
-            Some(Cursor { lane, span: span + most })
+            Some(TileCursor { head_copy, span: span + most })
         } else {
-            (lanes.len() > MAX_LANES).then_some(Cursor { lane: lane + MAX_LANES, span: 0 })
+            (copies.len() > MAX_LANES)
+                .then_some(TileCursor { head_copy: head_copy + MAX_LANES, span: 0 })
         };
-        let (lanes, spans) =
-            (&lanes[..lanes.len().min(MAX_LANES)], &spans[..spans.len().min(most)]);
-        Self { tile, lanes, spans, regular: are_regular(spans), next }
+        let (copies, spans) =
+            (&copies[..copies.len().min(MAX_LANES)], &spans[..spans.len().min(most)]);
+        Self { tile, copies, spans, regular: are_regular(spans), next }
     }
 
     /// The room that the description needs, or 0 if it fits in the kernel's parameters.
     pub fn room(&self) -> u64 {
         let span = if self.regular { size_of::<[u32; 2]>() } else { size_of::<Span>() };
-        let bytes = self.lanes.len() * size_of::<KernelLane>() + self.spans.len() * span;
+        let bytes = self.copies.len() * size_of::<KernelHeadCopy>() + self.spans.len() * span;
         if bytes <= INLINE_WORDS * 8 { 0 } else { bytes.next_multiple_of(16) as u64 }
     }
 
@@ -131,7 +132,7 @@ impl<'a> Step<'a> {
         let middle = self.spans.get(self.spans.len().saturating_sub(1) / 2);
         let mut params = Params {
             uploaded: if inline { 0 } else { device },
-            lanes: self.lanes.len() as u32,
+            copies: self.copies.len() as u32,
             spans: self.spans.len() as u32,
             tokens: tokens as u32,
             bundles: 0,
@@ -141,15 +142,16 @@ impl<'a> Step<'a> {
             first_position: self.spans.first().map_or(0, |span| span.position),
             words: [0; INLINE_WORDS],
         };
-        let to = if inline { params.words.as_mut_ptr().cast() } else { host as *mut KernelLane };
-        for (index, lane) in self.lanes.iter().enumerate() {
-            // SAFETY: either place has room for the lanes and then the spans.
-            unsafe { to.add(index).write(self.lane(lane, params.bundles)) };
-            params.bundles += (token_segments(lane) * tokens).div_ceil(BUNDLE) as u32;
+        let to =
+            if inline { params.words.as_mut_ptr().cast() } else { host as *mut KernelHeadCopy };
+        for (index, head_copy) in self.copies.iter().enumerate() {
+            // SAFETY: either place has room for the head copies and then the spans.
+            unsafe { to.add(index).write(self.head_copy(head_copy, params.bundles)) };
+            params.bundles += (token_segments(head_copy) * tokens).div_ceil(BUNDLE) as u32;
         }
         // SAFETY: as above.
         unsafe {
-            let to = to.add(self.lanes.len());
+            let to = to.add(self.copies.len());
             if self.regular {
                 for (index, span) in self.spans.iter().enumerate() {
                     to.cast::<[u32; 2]>().add(index).write([span.src_block, span.dst_block]);
@@ -161,21 +163,21 @@ impl<'a> Step<'a> {
         params
     }
 
-    fn lane(&self, lane: &Lane, first_bundle: u32) -> KernelLane {
-        let places = [(End::Src, lane.src), (End::Dst, lane.dst)].map(|(end, place)| {
+    fn head_copy(&self, head_copy: &HeadCopy, first_bundle: u32) -> KernelHeadCopy {
+        let places = [(End::Src, head_copy.src), (End::Dst, head_copy.dst)].map(|(end, place)| {
             if self.tile.packed() == Some(end) {
-                [self.tile.cell(end, lane, &self.spans[0]).address, 0, 0, 0]
+                [self.tile.cell(end, head_copy, &self.spans[0]).address, 0, 0, 0]
             } else {
                 [place.address, place.block, place.head, place.token]
             }
         });
-        KernelLane {
+        KernelHeadCopy {
             places,
-            heads: lane.heads,
-            head_bytes: lane.head_bytes,
-            number: lane.number,
-            token_major: lane.token_major.into(),
-            row_segments: lane.head_bytes.div_ceil(SEGMENT),
+            heads: head_copy.heads,
+            head_bytes: head_copy.head_bytes,
+            number: head_copy.number,
+            token_major: head_copy.token_major.into(),
+            row_segments: head_copy.head_bytes.div_ceil(SEGMENT),
             first_bundle,
         }
     }

@@ -7,7 +7,7 @@ use std::sync::PoisonError;
 use crate::backend::{JobId, Wake};
 use crate::sync::{Condvar, Mutex, MutexGuard};
 
-struct State<T> {
+struct Queue<T> {
     waiting: VecDeque<(JobId, T)>,
     /// Jobs that the helper has finished.
     finished: Vec<JobId>,
@@ -17,14 +17,14 @@ struct State<T> {
 }
 
 pub struct Backlog<T> {
-    state: Mutex<State<T>>,
+    state: Mutex<Queue<T>>,
     filled: Condvar,
     driver: Wake,
 }
 
 impl<T> Backlog<T> {
     pub fn new(driver: Wake) -> Self {
-        let state = State {
+        let state = Queue {
             waiting: VecDeque::new(),
             finished: Vec::new(),
             driver_asleep: false,
@@ -34,7 +34,7 @@ impl<T> Backlog<T> {
         Self { state: Mutex::new(state), filled: Condvar::new(), driver }
     }
 
-    fn lock(&self) -> MutexGuard<'_, State<T>> {
+    fn lock(&self) -> MutexGuard<'_, Queue<T>> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 

@@ -19,7 +19,7 @@ const LOOKAHEAD_BYTES: usize = 128;
 
 /// What the next bytes of the stream are.
 #[derive(Debug, Default)]
-enum Next {
+enum Incoming {
     #[default]
     Frames,
     Unaccepted(u64),
@@ -32,7 +32,7 @@ pub struct Inbound {
     /// Bytes read; those before `taken` have been used.
     buffer: Vec<u8>,
     taken: usize,
-    next: Next,
+    next: Incoming,
     trusted: bool,
     takes_chunks: bool,
     readable: bool,
@@ -55,7 +55,7 @@ impl Inbound {
     }
 
     pub fn paused(&self) -> bool {
-        matches!(self.next, Next::Unaccepted(_))
+        matches!(self.next, Incoming::Unaccepted(_))
     }
 
     pub fn read(&mut self, socket: &TcpStream) -> Result<bool> {
@@ -67,7 +67,7 @@ impl Inbound {
             self.buffer.shrink_to(2 * READ_BYTES);
         }
         let (mut pieces, spare) = match &self.next {
-            Next::Chunk(_, cursor) => {
+            Incoming::Chunk(_, cursor) => {
                 let (window, last) = cursor.window();
                 (window.to_vec(), if last { LOOKAHEAD_BYTES } else { 0 })
             }
@@ -88,7 +88,7 @@ impl Inbound {
         self.readable = count == direct + spare || self.ended;
         // SAFETY: the kernel has written whatever did not fit in the chunk's pieces here.
         unsafe { self.buffer.set_len(self.buffer.len() + count.saturating_sub(direct)) };
-        if let Next::Chunk(_, cursor) = &mut self.next {
+        if let Incoming::Chunk(_, cursor) = &mut self.next {
             cursor.advance(count.min(direct), |_, _| {});
         }
         self.feed_chunk();
@@ -97,14 +97,14 @@ impl Inbound {
 
     pub fn frame(&mut self) -> Result<Option<Frame>> {
         let limit = if self.trusted { MAX_FRAME_BYTES } else { MAX_GREETING_BYTES };
-        let Next::Frames = self.next else { return Ok(None) };
+        let Incoming::Frames = self.next else { return Ok(None) };
         let Some((frame, used)) = wire::split_frame(&self.buffer[self.taken..], limit)? else {
             return Ok(None);
         };
         self.taken += used;
         let Frame::Chunk { label, bytes } = frame else { return Ok(Some(frame)) };
         ensure!(self.takes_chunks, Protocol, "a chunk on a link that carries none");
-        self.next = Next::Unaccepted(bytes);
+        self.next = Incoming::Unaccepted(bytes);
         self.events.push(CarrierEvent::Arrived { label, bytes });
         Ok(None)
     }
@@ -112,8 +112,8 @@ impl Inbound {
     /// # Safety
     /// As [`Carrier::accept`](crate::backend::Carrier::accept).
     pub unsafe fn accept(&mut self, job: JobId, into: Pieces) {
-        if matches!(self.next, Next::Unaccepted(bytes) if bytes == into.bytes() as u64) {
-            self.next = Next::Chunk(job, Cursor::new(into));
+        if matches!(self.next, Incoming::Unaccepted(bytes) if bytes == into.bytes() as u64) {
+            self.next = Incoming::Chunk(job, Cursor::new(into));
             self.feed_chunk();
         } else {
             self.events.push(dropped(job));
@@ -121,25 +121,25 @@ impl Inbound {
     }
 
     pub fn skip(&mut self) {
-        if let Next::Unaccepted(bytes) = self.next {
-            self.next = Next::Skipped(bytes);
+        if let Incoming::Unaccepted(bytes) = self.next {
+            self.next = Incoming::Skipped(bytes);
             self.feed_chunk();
         }
     }
 
     pub fn let_go(&mut self, chosen: impl Fn(JobId) -> bool) {
-        if let Next::Chunk(job, cursor) = &self.next
+        if let Incoming::Chunk(job, cursor) = &self.next
             && chosen(*job)
         {
             self.events.push(dropped(*job));
-            self.next = Next::Skipped(cursor.left() as u64);
+            self.next = Incoming::Skipped(cursor.left() as u64);
         }
     }
 
     /// Gives up on making sense of the stream.
     pub fn forget(&mut self) {
         self.let_go(|_| true);
-        self.next = Next::Frames;
+        self.next = Incoming::Frames;
         self.taken = self.buffer.len();
     }
 
@@ -147,14 +147,14 @@ impl Inbound {
     fn feed_chunk(&mut self) {
         let buffered = self.buffer.len() - self.taken;
         let whole = match &mut self.next {
-            Next::Frames | Next::Unaccepted(_) => false,
-            Next::Skipped(left) => {
+            Incoming::Frames | Incoming::Unaccepted(_) => false,
+            Incoming::Skipped(left) => {
                 let step = (*left).min(buffered as u64);
                 self.taken += step as usize;
                 *left -= step;
                 *left == 0
             }
-            Next::Chunk(job, cursor) => {
+            Incoming::Chunk(job, cursor) => {
                 cursor.advance(buffered.min(cursor.left()), |place, bytes| {
                     let from = &self.buffer[self.taken..][..bytes];
                     // SAFETY: `accept`'s caller keeps the pieces writable.
@@ -168,7 +168,7 @@ impl Inbound {
             }
         };
         if whole {
-            self.next = Next::Frames;
+            self.next = Incoming::Frames;
         }
     }
 }

@@ -20,7 +20,7 @@ use crate::wire::Frame;
 /// Below this, packing beats the kernel's cost for each piece.
 const DIRECT_FROM: u64 = 2048;
 
-struct State {
+struct SocketState {
     socket: TcpStream,
     inbound: Inbound,
     outbound: Outbound,
@@ -28,7 +28,7 @@ struct State {
 
 /// A non-blocking connection, shared by its link and its carrier.
 #[derive(Clone)]
-pub struct Connection(Rc<RefCell<State>>);
+pub struct Connection(Rc<RefCell<SocketState>>);
 
 fn lost(why: std::io::Error) -> crate::Error {
     error!(PeerLost, "the connection broke: {why}")
@@ -37,7 +37,7 @@ fn lost(why: std::io::Error) -> crate::Error {
 impl Connection {
     pub fn new(socket: TcpStream) -> Self {
         let (inbound, outbound) = Default::default();
-        Self(Rc::new(RefCell::new(State { socket, inbound, outbound })))
+        Self(Rc::new(RefCell::new(SocketState { socket, inbound, outbound })))
     }
 
     /// Takes note of what the poller has seen.

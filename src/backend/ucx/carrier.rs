@@ -18,13 +18,13 @@ const CLOSE_PATIENCE: Duration = Duration::from_millis(20);
 /// How long we spin for a cancelled job on a device. A drop then leaks the worker.
 const DEVICE_PATIENCE: Duration = Duration::from_secs(1);
 
-struct Job {
+struct ChunkJob {
     id: JobId,
     request: Request,
     payload: Payload,
 }
 
-enum Phase {
+enum ChunkPhase {
     Open,
     /// The endpoint is being closed by force. Jobs are reported only once the worker is gone:
     /// until then a transport may still hold the address of a cancelled request.
@@ -40,13 +40,13 @@ pub struct UcxCarrier {
     pub(super) port: Rc<Port>,
     pub(super) token: u64,
     lanes: Lanes,
-    jobs: Vec<Job>,
-    phase: Phase,
+    jobs: Vec<ChunkJob>,
+    phase: ChunkPhase,
 }
 
 impl UcxCarrier {
     pub fn new(port: Rc<Port>, token: u64, lanes: Lanes) -> Self {
-        Self { port, token, lanes, jobs: Vec::new(), phase: Phase::Open }
+        Self { port, token, lanes, jobs: Vec::new(), phase: ChunkPhase::Open }
     }
 
     fn report(&self, event: CarrierEvent) {
@@ -86,15 +86,15 @@ impl UcxCarrier {
 
     fn close_if_failed(&mut self) {
         let failure = self.port.inbox.borrow().failure.clone();
-        if let (Phase::Open, Some(why)) = (&self.phase, failure) {
+        if let (ChunkPhase::Open, Some(why)) = (&self.phase, failure) {
             self.report(CarrierEvent::Broken(why.clone()));
             self.phase =
-                Phase::Closing { close: self.port.force_close(), since: Instant::now(), why };
+                ChunkPhase::Closing { close: self.port.force_close(), since: Instant::now(), why };
         }
     }
 
     fn finish_closing(&mut self) {
-        let Phase::Closing { close, since, why } = &mut self.phase else { return };
+        let ChunkPhase::Closing { close, since, why } = &mut self.phase else { return };
         let ucp = self.port.ucp();
         // SAFETY: the worker is live until this phase ends.
         let runs = |request: &mut Request| unsafe { request.status(ucp) }.is_none();
@@ -114,9 +114,9 @@ impl UcxCarrier {
             self.jobs.iter_mut().for_each(|job| job.request.abandon(ucp));
             self.port.destroy();
         }
-        let ended = |job: Job| CarrierEvent::Ended { job: job.id, result: Err(why.clone()) };
+        let ended = |job: ChunkJob| CarrierEvent::Ended { job: job.id, result: Err(why.clone()) };
         self.port.inbox.borrow_mut().events.extend(self.jobs.drain(..).map(ended));
-        self.phase = Phase::Closed;
+        self.phase = ChunkPhase::Closed;
     }
 }
 
@@ -136,7 +136,7 @@ impl Carrier for UcxCarrier {
         let payload = Payload::new(header(self.token, label), &from);
         // SAFETY: the job keeps the payload, and the caller keeps the pieces.
         let request = unsafe { self.port.send(&payload) };
-        self.jobs.push(Job { id: job, request, payload });
+        self.jobs.push(ChunkJob { id: job, request, payload });
         // A request that ended at once wakes nobody.
         self.reap();
     }
@@ -149,7 +149,7 @@ impl Carrier for UcxCarrier {
                 let payload = Payload::new(header(self.token, label), &into);
                 // SAFETY: the job keeps the payload, and the caller keeps the pieces.
                 let request = unsafe { self.port.receive(chunk, &payload) };
-                self.jobs.push(Job { id: job, request, payload });
+                self.jobs.push(ChunkJob { id: job, request, payload });
                 return self.reap();
             }
             (checked, Some(chunk)) => {
@@ -183,7 +183,7 @@ impl Carrier for UcxCarrier {
     }
 
     fn poll(&mut self, events: &mut Vec<CarrierEvent>) {
-        if let Phase::Open = self.phase {
+        if let ChunkPhase::Open = self.phase {
             self.reap();
             self.close_if_failed();
         }
@@ -195,7 +195,7 @@ impl Carrier for UcxCarrier {
 impl Drop for UcxCarrier {
     fn drop(&mut self) {
         self.sever();
-        while let Phase::Closing { .. } = self.phase {
+        while let ChunkPhase::Closing { .. } = self.phase {
             if !self.port.hurry.get() {
                 tracing::warn!(jobs = self.jobs.len(), "UCX did not end a link, so it is leaked");
                 self.port.inbox.borrow_mut().events.clear();

@@ -14,7 +14,7 @@ use crate::Result;
 use crate::error::error;
 
 /// What a rank's links share.
-pub struct Setup {
+pub struct UcxOptions {
     pub ucp: &'static Ucp,
     /// As this release spells them.
     settings: Vec<Setting>,
@@ -23,7 +23,7 @@ pub struct Setup {
     pub wakeups: OwnedFd,
 }
 
-impl Setup {
+impl UcxOptions {
     /// Starts UCX twice: once to learn which transports it finds, then to try their settings.
     pub fn new(settings: &[Setting]) -> Result<Self> {
         let ucp = Ucp::get()?;

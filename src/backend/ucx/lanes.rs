@@ -29,7 +29,7 @@ impl Lanes {
         match self.0.first().and_then(|name| name.split_once('/')) {
             Some(("posix" | "sysv" | "xpmem", _)) => 4 << 10,
             Some(("tcp", _)) => 16 << 10,
-            // A network card fetches only a single run by itself, and the processor copies a list.
+            // A network connect info fetches only a single run by itself, and the processor copies a list.
             _ => 256 << 10,
         }
     }

@@ -7,8 +7,8 @@
 //! Each worker has a context of its own too. A failed send waits in the context's cache until
 //! every other send of that memory has ended, and then calls into its worker, destroyed or not.
 
-mod card;
 mod carrier;
+mod connect_info;
 mod context;
 mod inbox;
 mod lanes;
@@ -25,9 +25,9 @@ use std::cell::RefCell;
 use std::os::fd::{AsRawFd, RawFd};
 use std::rc::{Rc, Weak};
 
-use self::card::Card;
 use self::carrier::UcxCarrier;
-use self::context::Setup;
+use self::connect_info::UcxConnectInfo;
+use self::context::UcxOptions;
 use self::library::Ucp;
 use self::port::Port;
 use self::settings::Setting;
@@ -38,14 +38,14 @@ use crate::error::{ensure, error};
 
 /// A rank's UCX: drives all of its links. It stays on the thread that opened it.
 pub struct Worker {
-    setup: Rc<Setup>,
+    setup: Rc<UcxOptions>,
     ports: RefCell<Vec<Weak<Port>>>,
 }
 
 /// One end of a link that has not met the other yet.
 pub struct HalfLink {
     port: Rc<Port>,
-    card: Card,
+    connect_info: UcxConnectInfo,
 }
 
 impl Worker {
@@ -60,7 +60,7 @@ impl Worker {
     }
 
     fn with(settings: &[Setting]) -> Result<Self> {
-        Ok(Self { setup: Rc::new(Setup::new(settings)?), ports: RefCell::default() })
+        Ok(Self { setup: Rc::new(UcxOptions::new(settings)?), ports: RefCell::default() })
     }
 
     /// The library's version and path.
@@ -93,18 +93,18 @@ impl Worker {
     pub fn half_link(&self) -> Result<HalfLink> {
         let token = getrandom::u64().map_err(|why| error!(Backend, "no random token: {why}"))?;
         let port = Rc::new(Port::open(self.setup.clone())?);
-        let card = Card { token, address: port.address()? };
+        let connect_info = UcxConnectInfo { token, address: port.address()? };
         let mut ports = self.ports.borrow_mut();
         ports.retain(|port| port.strong_count() > 0);
         ports.push(Rc::downgrade(&port));
-        Ok(HalfLink { port, card })
+        Ok(HalfLink { port, connect_info })
     }
 }
 
 impl HalfLink {
     /// What the other end passes to [`join`](Self::join).
-    pub fn card(&self) -> Vec<u8> {
-        self.card.encode()
+    pub fn connect_info(&self) -> Vec<u8> {
+        self.connect_info.encode()
     }
 
     /// Starts connecting, without waiting for the peer.
@@ -113,10 +113,14 @@ impl HalfLink {
     }
 
     fn connect(self, peer_card: &[u8]) -> Result<UcxCarrier> {
-        let peer = Card::decode(peer_card)?;
-        ensure!(peer.token != self.card.token, Protocol, "the peer sent our own UCX card back");
+        let peer = UcxConnectInfo::decode(peer_card)?;
+        ensure!(
+            peer.token != self.connect_info.token,
+            Protocol,
+            "the peer sent our own UCX connect info back"
+        );
         // Made of both ends, so a third party that joined one of the cards does not match.
-        let token = self.card.token ^ peer.token;
+        let token = self.connect_info.token ^ peer.token;
         let lanes = self.port.connect(&peer.address, token)?;
         Ok(UcxCarrier::new(self.port, token, lanes))
     }

@@ -8,7 +8,7 @@ use std::rc::Rc;
 
 use rustix::event::epoll;
 
-use super::context::{Context, Setup};
+use super::context::{Context, UcxOptions};
 use super::inbox::{self, CHUNK_MESSAGE, Header, Held, Inbox};
 use super::lanes::Lanes;
 use super::library::{Ucp, printed};
@@ -18,7 +18,7 @@ use crate::error::error;
 use crate::{Cause, Result};
 
 pub struct Port {
-    pub setup: Rc<Setup>,
+    pub setup: Rc<UcxOptions>,
     _context: Context,
     /// Boxed because UCX's callbacks point at it. Never borrowed across a call into UCX.
     pub inbox: Box<RefCell<Inbox>>,
@@ -29,7 +29,7 @@ pub struct Port {
 }
 
 impl Port {
-    pub fn open(setup: Rc<Setup>) -> Result<Self> {
+    pub fn open(setup: Rc<UcxOptions>) -> Result<Self> {
         let (ucp, context) = (setup.ucp, setup.context()?);
         let params = WorkerParams {
             field_mask: UCP_WORKER_PARAM_FIELD_THREAD_MODE,
@@ -125,7 +125,7 @@ impl Port {
         };
         self.inbox.borrow_mut().token = Some(token);
         let mut endpoint = null_mut();
-        // SAFETY: the address is as an authenticated peer's UCX made it, by the card's checksum.
+        // SAFETY: the address is as an authenticated peer's UCX made it, by the connect info's checksum.
         let status = unsafe { (ucp.ucp_ep_create)(self.worker(), &params, &mut endpoint) };
         let action = match status {
             UCS_ERR_UNREACHABLE => "reach the peer (see UCX_TLS and UCX_NET_DEVICES on both sides)",

@@ -58,7 +58,7 @@ impl Links {
     /// A dialler has proved itself.
     pub(super) fn admit(&mut self, id: u64) -> Result<()> {
         self.check_room(0)?;
-        self.send(id, &Frame::Welcome(self.host.seat));
+        self.send(id, &Frame::Welcome(self.host.rank_id));
         Ok(())
     }
 }

@@ -8,9 +8,9 @@ use mio::net::TcpStream;
 use super::Links;
 use super::setup::{Binding, Ends, Setup};
 use crate::error::{ensure, error, printable};
-use crate::hub::Report;
 use crate::layout::{Layout, route};
-use crate::proto::{Attempt, Decline, Input, Seat, ToCtx};
+use crate::proto::{Attempt, CtxTeam, Decline, Input, RankId, ToCtx};
+use crate::shared::DriverEvent;
 use crate::wire::{Frame, Member};
 use crate::{Cause, Error, Result};
 
@@ -20,7 +20,7 @@ pub struct Remote {
     /// Tells it from earlier searches for the same address, whose lookups may still answer.
     number: u64,
     /// Who answered at the ticket's address.
-    first: Option<Seat>,
+    first: Option<RankId>,
     /// Each rank's link, once that rank has said who it is. Empty until the directory has come.
     links: Vec<Option<u64>>,
     /// Why nothing can be received from it. Its links stay a while, to tell it so.
@@ -130,15 +130,15 @@ impl Links {
         Some((dial, remote))
     }
 
-    pub(super) fn welcomed(&mut self, id: u64, seat: Seat) -> Result<()> {
+    pub(super) fn welcomed(&mut self, id: u64, rank_id: RankId) -> Result<()> {
         let Some((dial, remote)) = self.dialled(id) else { return Ok(()) };
         let Some((first, rank)) = remote.first.zip(dial.rank) else {
-            remote.first = Some(seat);
+            remote.first = Some(rank_id);
             self.send(id, &Frame::Discover);
             return Ok(());
         };
         ensure!(
-            seat == Seat { rank, ..first },
+            rank_id == RankId { rank, ..first },
             Unreachable,
             "rank {rank} of the ctx team at {} has restarted, or advertises another's address",
             printable(&dial.team)
@@ -149,11 +149,13 @@ impl Links {
 
     pub(super) fn discovered(&mut self, id: u64, members: &[Member]) -> Result<()> {
         let layouts: Vec<&Layout> = members.iter().map(|member| &*member.layout).collect();
-        let (Seat { rank, size, .. }, ours) =
-            (self.host.seat, self.host.paths.pool().shared_layout());
+        let (RankId { rank, size, .. }, ours) =
+            (self.host.rank_id, self.host.backends.pool().shared_layout());
         let Some((dial, remote)) = self.dialled(id) else { return Ok(()) };
-        let fits = |seat: &Seat| seat.rank < seat.size && seat.size as usize == members.len();
-        let first = remote.first.filter(|seat| fits(seat) && remote.links.is_empty());
+        let fits = |rank_id: &RankId| {
+            rank_id.rank < rank_id.size && rank_id.size as usize == members.len()
+        };
+        let first = remote.first.filter(|rank_id| fits(rank_id) && remote.links.is_empty());
         let first =
             first.ok_or_else(|| error!(Protocol, "a directory that does not fit its sender"))?;
         let routed = route(&ours, rank, size, &layouts);
@@ -161,10 +163,10 @@ impl Links {
         remote.links = vec![None; members.len()];
         let team = dial.team.clone();
         self.check_room(members.len() - 1)?;
-        let (mut legs, mut own) = (routed.unwrap_or_default().into_iter(), None);
+        let (mut routes, mut own) = (routed.unwrap_or_default().into_iter(), None);
         for (rank, member) in (0..).zip(members) {
             let binding =
-                legs.next().map(|legs| Binding { rank, layout: member.layout.clone(), legs });
+                routes.next().map(|routes| Binding { rank, layout: member.layout.clone(), routes });
             if rank == first.rank {
                 own = binding;
             } else {
@@ -206,7 +208,10 @@ impl Links {
         if let Some(error) = &remote.unusable {
             self.reports.extend(failures(remote.attempts.drain(..), error));
         } else if let Some(links) = links {
-            let located = |attempt| Report::Input(Input::Located { attempt, links: links.clone() });
+            let instance = remote.first.map_or(0, |first| first.instance);
+            let team = CtxTeam { instance, version: crate::wire::VERSION, links };
+            let located =
+                |attempt| DriverEvent::Input(Input::Located { attempt, team: team.clone() });
             self.reports.extend(remote.attempts.drain(..).map(located));
         }
         for decline in std::mem::take(&mut remote.declines) {
@@ -261,6 +266,8 @@ impl Links {
 fn failures(
     attempts: impl IntoIterator<Item = Attempt>,
     error: &Error,
-) -> impl Iterator<Item = Report> {
-    attempts.into_iter().map(|attempt| Report::Input(Input::Fail { attempt, error: error.clone() }))
+) -> impl Iterator<Item = DriverEvent> {
+    attempts
+        .into_iter()
+        .map(|attempt| DriverEvent::Input(Input::Fail { attempt, error: error.clone() }))
 }

@@ -18,14 +18,14 @@ use mio::{Interest, Registry, Token};
 use self::dial::{Dial, Remote};
 use self::resolve::Resolver;
 use self::setup::{Ends, Heard, Setup};
+use super::backends::Backends;
 use super::mover::Mover;
-use super::paths::Paths;
 use super::{FIRST_LINK, LISTENER};
 use crate::backend::Copier;
 use crate::backend::tcp::Connection;
 use crate::error::error;
-use crate::hub::Report;
-use crate::proto::{Input, Seat};
+use crate::proto::{Input, RankId};
+use crate::shared::DriverEvent;
 use crate::wire::{Frame, Member};
 use crate::{Cause, Config, Error, Origin, Result};
 
@@ -34,10 +34,10 @@ const LINGER: Duration = Duration::from_secs(1);
 
 /// This rank, as its links need to know it.
 pub struct Host {
-    pub seat: Seat,
+    pub rank_id: RankId,
     pub members: Arc<Vec<Member>>,
     pub config: Config,
-    pub paths: Paths,
+    pub backends: Backends,
 }
 
 struct Peer {
@@ -65,8 +65,8 @@ struct Closing {
 
 pub struct Links {
     pub mover: Mover,
-    /// For the hub, in order.
-    pub reports: Vec<Report>,
+    /// For the shared state, in order.
+    pub reports: Vec<DriverEvent>,
     peers: BTreeMap<u64, Peer>,
     closing: BTreeMap<u64, Closing>,
     remotes: HashMap<Arc<str>, Remote>,
@@ -198,15 +198,15 @@ impl Links {
     fn act_on(&mut self, id: u64, heard: Heard) -> Result<()> {
         match heard {
             Heard::Nothing => {}
-            Heard::Input(input) => self.reports.push(Report::Input(input)),
+            Heard::Input(input) => self.reports.push(DriverEvent::Input(input)),
             Heard::Authenticated => self.admit(id)?,
-            Heard::Welcome(seat) => self.welcomed(id, seat)?,
+            Heard::Welcome(rank_id) => self.welcomed(id, rank_id)?,
             Heard::Directory(members) => self.discovered(id, &members)?,
             Heard::NoBackend(error) => self.progressed(id, Some(error)),
             Heard::Bound(channel, status) => {
                 tracing::debug!(?status, "link up");
                 self.mover.add(*channel);
-                self.reports.push(Report::LinkUp(id, status));
+                self.reports.push(DriverEvent::LinkUp(id, status));
                 self.progressed(id, None);
             }
         }
@@ -226,7 +226,7 @@ impl Links {
 
     pub fn pump(&mut self) -> bool {
         let mut broken = Vec::new();
-        let progressed = self.host.paths.worker().is_some_and(|worker| worker.progress());
+        let progressed = self.host.backends.worker().is_some_and(|worker| worker.progress());
         let busy = self.mover.pump(&mut self.reports, &mut broken);
         broken.into_iter().for_each(|(id, error)| self.close(id, error));
         busy || progressed
@@ -234,7 +234,7 @@ impl Links {
 
     /// Whether the driver may sleep.
     pub fn arm(&mut self) -> bool {
-        self.mover.arm() && self.host.paths.worker().is_none_or(|worker| worker.arm())
+        self.mover.arm() && self.host.backends.worker().is_none_or(|worker| worker.arm())
     }
 
     pub fn close(&mut self, id: u64, error: Error) {
@@ -254,10 +254,10 @@ impl Links {
         }
         self.mover.close(id, &error);
         if let Some(link) = peer.setup.link() {
-            self.reports.push(Report::Input(Input::LinkDown(link, error.clone())));
+            self.reports.push(DriverEvent::Input(Input::LinkDown(link, error.clone())));
         }
         self.reports
-            .push(Report::Closed(id, if orderly { Cause::ShutDown } else { error.cause() }));
+            .push(DriverEvent::Closed(id, if orderly { Cause::ShutDown } else { error.cause() }));
         let Peer { connection, setup, dial, .. } = peer;
         if setup.is_authenticated() {
             let (exported, until) = (setup.has_exported(), Instant::now() + LINGER);

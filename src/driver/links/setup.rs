@@ -7,22 +7,22 @@ use std::sync::Arc;
 use super::Host;
 use crate::backend::tcp::Connection;
 use crate::config::is_loopback;
+use crate::driver::backends::{Proposal, Transport, TransportKind};
 use crate::driver::mover::Channel;
-use crate::driver::paths::{Path, Proposal, Way};
 use crate::error::{ensure, error, printable};
-use crate::layout::{Layout, Leg, Pairing};
-use crate::proto::{Input, Link, Seat, ToCtx};
+use crate::layout::{HeadRoute, Layout, Pairing};
+use crate::proto::{Input, Link, RankId, ToCtx};
 use crate::wire::{Frame, Greeting, Member, Purpose, Terms};
 use crate::{Backend, Cause, Error, LinkStatus, Origin, Result, Side};
 
 /// Leaves room for back ends that only a later release knows.
 const MAX_PROPOSALS: usize = 8;
 
-/// The peer's rank and layout, and the legs between it and this rank.
+/// The peer's rank and layout, and the head routes between it and this rank.
 pub struct Binding {
     pub rank: u32,
     pub layout: Arc<Layout>,
-    pub legs: Vec<Leg>,
+    pub routes: Vec<HeadRoute>,
 }
 
 /// Gen's search for a back end.
@@ -44,7 +44,7 @@ enum Stage {
     /// Gen waits for ctx's answer.
     Proposing(Search, Proposal),
     /// Ctx waits for a proposal, or for gen to commit to the one that it has accepted.
-    Answering(Binding, Option<Path>),
+    Answering(Binding, Option<Transport>),
     Bound(Link),
 }
 
@@ -53,7 +53,7 @@ pub enum Heard {
     Nothing,
     Input(Input),
     Authenticated,
-    Welcome(Seat),
+    Welcome(RankId),
     Directory(Arc<Vec<Member>>),
     NoBackend(Error),
     Bound(Box<Channel>, LinkStatus),
@@ -162,9 +162,9 @@ impl Setup {
             // Whatever is still queued will do as an answer.
             (_, _, Frame::Ping) if connection.flushed() => connection.queue(&Frame::Pong)?,
             (_, _, Frame::Ping | Frame::Pong) => {}
-            (Side::Gen, Stage::Unwelcomed, Frame::Welcome(seat)) => {
+            (Side::Gen, Stage::Unwelcomed, Frame::Welcome(rank_id)) => {
                 self.stage = Stage::Unbound;
-                return Ok(Heard::Welcome(seat));
+                return Ok(Heard::Welcome(rank_id));
             }
             (Side::Ctx, Stage::Unbound, Frame::Discover) if !self.discovered => {
                 self.discovered = true;
@@ -180,12 +180,17 @@ impl Setup {
 
     fn negotiate(&mut self, frame: Frame, mut ends: Ends) -> Result<Heard> {
         match (self.side, std::mem::replace(&mut self.stage, Stage::Unbound), frame) {
-            (Side::Ctx, Stage::Unbound, Frame::Bind { rank, layout, legs }) => {
+            (Side::Ctx, Stage::Unbound, Frame::Bind { rank, layout, routes }) => {
                 // With no byte wanted twice, an ask costs no more than its send's size.
-                let ascend = |a: &Leg, b: &Leg| (a.dst, a.heads.end) <= (b.dst, b.heads.start);
-                ensure!(legs.is_sorted_by(ascend), Protocol, "legs overlap or are out of order");
-                let binding = Binding { rank, layout, legs };
-                if binding.legs.is_empty() {
+                let ascend =
+                    |a: &HeadRoute, b: &HeadRoute| (a.dst, a.heads.end) <= (b.dst, b.heads.start);
+                ensure!(
+                    routes.is_sorted_by(ascend),
+                    Protocol,
+                    "routes overlap or are out of order"
+                );
+                let binding = Binding { rank, layout, routes };
+                if binding.routes.is_empty() {
                     return self.open_idle(binding, ends);
                 }
                 self.stage = Stage::Answering(binding, None);
@@ -194,22 +199,23 @@ impl Setup {
             (_, Stage::Answering(binding, _), Frame::Propose { backend, terms }) => {
                 self.proposals += 1;
                 ensure!(self.proposals <= MAX_PROPOSALS, Protocol, "too many proposals");
-                let (reply, path) = match Self::answer(&backend, &terms, &mut ends) {
-                    Ok((terms, path)) => (Frame::Accept(terms), Some(path)),
+                let (reply, transport) = match Self::answer(&backend, &terms, &mut ends) {
+                    Ok((terms, transport)) => (Frame::Accept(terms), Some(transport)),
                     Err(why) => (Frame::Reject(why), None),
                 };
-                self.exported =
-                    path.as_ref().is_some_and(|path| path.backend == Some(Backend::Cuda));
-                self.stage = Stage::Answering(binding, path);
+                self.exported = transport
+                    .as_ref()
+                    .is_some_and(|transport| transport.backend == Some(Backend::Cuda));
+                self.stage = Stage::Answering(binding, transport);
                 ends.connection.queue(&reply).map(|()| Heard::Nothing)
             }
-            (_, Stage::Answering(binding, Some(path)), Frame::Commit { why }) => {
-                self.open(binding, path, printable(&why), ends)
+            (_, Stage::Answering(binding, Some(transport)), Frame::Commit { why }) => {
+                self.open(binding, transport, printable(&why), ends)
             }
             (_, Stage::Proposing(mut search, proposal), Frame::Accept(terms)) => {
                 let (backend, source) = (proposal.backend, Some(&*search.binding.layout));
-                match ends.host.paths.attach(proposal, &terms, source, ends.connection) {
-                    Ok(path) => self.commit(search, path, ends),
+                match ends.host.backends.attach(proposal, &terms, source, ends.connection) {
+                    Ok(transport) => self.commit(search, transport, ends),
                     Err(why) => {
                         // Ctx may have died since it accepted. Then asking again gets no answer,
                         // and it is reported as lost rather than as incompatible.
@@ -237,9 +243,9 @@ impl Setup {
 
     /// On gen: says what this rank takes from the peer, and starts looking for a back end.
     pub fn bind(&mut self, binding: Binding, ends: Ends) -> Result<Heard> {
-        let (rank, layout) = (ends.host.seat.rank, ends.host.paths.pool().shared_layout());
-        ends.connection.queue(&Frame::Bind { rank, layout, legs: binding.legs.clone() })?;
-        if binding.legs.is_empty() {
+        let (rank, layout) = (ends.host.rank_id.rank, ends.host.backends.pool().shared_layout());
+        ends.connection.queue(&Frame::Bind { rank, layout, routes: binding.routes.clone() })?;
+        if binding.routes.is_empty() {
             return self.open_idle(binding, ends);
         }
         let untried = ends.host.config.backends.iter().copied().collect();
@@ -249,7 +255,7 @@ impl Setup {
     fn propose(&mut self, mut search: Search, ends: Ends) -> Result<Heard> {
         while let Some(backend) = search.untried.pop_front() {
             search.untried.retain(|&later| later != backend);
-            match ends.host.paths.propose(Side::Gen, backend, is_loopback(&ends.peer)) {
+            match ends.host.backends.propose(Side::Gen, backend, is_loopback(&ends.peer)) {
                 Err(why) => search.refusals.push(format!("{backend}: {}", why.detail())),
                 Ok(proposal) => {
                     let terms = proposal.terms.clone();
@@ -267,46 +273,57 @@ impl Setup {
         )))
     }
 
-    fn answer(backend: &str, theirs: &Terms, ends: &mut Ends) -> Result<(Terms, Path)> {
+    fn answer(backend: &str, theirs: &Terms, ends: &mut Ends) -> Result<(Terms, Transport)> {
         let proposal =
-            ends.host.paths.propose(Side::Ctx, backend.parse()?, is_loopback(&ends.peer))?;
+            ends.host.backends.propose(Side::Ctx, backend.parse()?, is_loopback(&ends.peer))?;
         Ok((
             proposal.terms.clone(),
-            ends.host.paths.attach(proposal, theirs, None, ends.connection)?,
+            ends.host.backends.attach(proposal, theirs, None, ends.connection)?,
         ))
     }
 
-    fn commit(&mut self, search: Search, path: Path, ends: Ends) -> Result<Heard> {
+    fn commit(&mut self, search: Search, transport: Transport, ends: Ends) -> Result<Heard> {
         let why = if search.refusals.is_empty() {
             "gen's first choice".into()
         } else {
             search.refusals.join("; ")
         };
-        if path.backend == Some(Backend::Tcp) {
+        if transport.backend == Some(Backend::Tcp) {
             ends.connection.expect_chunks();
         }
         ends.connection.queue(&Frame::Commit { why: why.clone() })?;
-        self.open(search.binding, path, why, ends)
+        self.open(search.binding, transport, why, ends)
     }
 
     fn open_idle(&mut self, binding: Binding, ends: Ends) -> Result<Heard> {
-        self.open(binding, Path::IDLE, "the two ranks share no bytes".into(), ends)
+        self.open(binding, Transport::IDLE, "the two ranks share no bytes".into(), ends)
     }
 
-    fn open(&mut self, binding: Binding, path: Path, why: String, ends: Ends) -> Result<Heard> {
-        let (pool, side, rank) = (ends.host.paths.pool(), self.side, binding.rank);
-        let mapped = if let Way::Mapped(Some(mapping)) = &path.way { mapping.bases() } else { &[] };
+    fn open(
+        &mut self,
+        binding: Binding,
+        transport: Transport,
+        why: String,
+        ends: Ends,
+    ) -> Result<Heard> {
+        let (pool, side, rank) = (ends.host.backends.pool(), self.side, binding.rank);
+        let mapped = if let TransportKind::Mapped(Some(mapping)) = &transport.kind {
+            mapping.bases()
+        } else {
+            &[]
+        };
         let (ours, theirs) = ((pool.shared_layout(), &pool.bases()[..]), (binding.layout, mapped));
         let pairing = match side {
-            Side::Ctx => Pairing::new(ours, theirs, &binding.legs),
-            Side::Gen => Pairing::new(theirs, ours, &binding.legs),
+            Side::Ctx => Pairing::new(ours, theirs, &binding.routes),
+            Side::Gen => Pairing::new(theirs, ours, &binding.routes),
         }?;
-        let (address, backend, transport) = (ends.peer.to_string(), path.backend, path.describe());
-        let channel = Channel::new(ends.id, side, rank, pairing, path);
+        let (address, backend, description) =
+            (ends.peer.to_string(), transport.backend, transport.describe());
+        let channel = Channel::new(ends.id, side, rank, pairing, transport);
         self.stage = Stage::Bound(channel.link());
         Ok(Heard::Bound(
             Box::new(channel),
-            LinkStatus { side, address, rank, backend, transport, why },
+            LinkStatus { side, address, rank, backend, transport: description, why },
         ))
     }
 }

@@ -3,14 +3,14 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
-use super::chunk::{Chunk, Step};
-use super::flow::{FlowState, Next};
+use super::chunk::{Chunk, ChunkStep};
+use super::flow::{FlowAction, FlowState};
 use crate::backend::{Carrier, CarrierEvent, Copier, JobId, Label};
-use crate::driver::paths::{Path, Way};
+use crate::driver::backends::{Transport, TransportKind};
 use crate::error::{ensure, error};
-use crate::hub::Report;
 use crate::layout::{Pairing, Tile};
-use crate::proto::{Attempt, Flow, Input, Job, Link, Part, Side, Tables};
+use crate::proto::{Attempt, Flow, FlowSpec, Input, Link, Part, Side, Tables};
+use crate::shared::DriverEvent;
 use crate::{Error, Result, Shipment};
 
 /// The most chunks in flight on a link, however small.
@@ -20,12 +20,12 @@ const MAX_CHUNKS: usize = 32;
 const TURN_BUDGET: usize = 256;
 
 /// What all channels share.
-pub struct Tools {
+pub struct MoverShared {
     pub copier: Box<dyn Copier>,
     /// The link of each job that the copier has.
     pub copying: HashMap<JobId, u64>,
     pub jobs: JobId,
-    pub reports: Vec<Report>,
+    pub reports: Vec<DriverEvent>,
 }
 
 pub struct Channel {
@@ -33,7 +33,7 @@ pub struct Channel {
     side: Side,
     peer_rank: u32,
     pairing: Arc<Pairing>,
-    path: Path,
+    transport: Transport,
     flows: HashMap<Attempt, FlowState>,
     /// Flows that may have something to do.
     runnable: VecDeque<Attempt>,
@@ -47,21 +47,27 @@ pub struct Channel {
     closed: Option<Error>,
 }
 
-fn carrier(path: &mut Path) -> Option<&mut dyn Carrier> {
-    match &mut path.way {
-        Way::Carried(carrier, _) => Some(carrier.as_mut()),
-        Way::Idle | Way::Mapped(_) => None,
+fn carrier(transport: &mut Transport) -> Option<&mut dyn Carrier> {
+    match &mut transport.kind {
+        TransportKind::Carried(carrier, _) => Some(carrier.as_mut()),
+        TransportKind::Idle | TransportKind::Mapped(_) => None,
     }
 }
 
 impl Channel {
-    pub fn new(id: u64, side: Side, peer_rank: u32, pairing: Pairing, path: Path) -> Self {
+    pub fn new(
+        id: u64,
+        side: Side,
+        peer_rank: u32,
+        pairing: Pairing,
+        transport: Transport,
+    ) -> Self {
         Self {
-            link: Link { id, streamed: !matches!(path.way, Way::Mapped(_)) },
+            link: Link { id, streamed: !matches!(transport.kind, TransportKind::Mapped(_)) },
             side,
             peer_rank,
             pairing: Arc::new(pairing),
-            path,
+            transport,
             flows: HashMap::new(),
             runnable: VecDeque::new(),
             blocked: VecDeque::new(),
@@ -104,7 +110,7 @@ impl Channel {
         })
     }
 
-    pub fn open(&mut self, attempt: Attempt, job: Job) {
+    pub fn open(&mut self, attempt: Attempt, job: FlowSpec) {
         self.flows.insert(attempt, FlowState::new(job, self.closed.clone()));
     }
 
@@ -127,7 +133,7 @@ impl Channel {
         for attempt in self.flows.keys().copied().collect::<Vec<_>>() {
             self.fail(attempt, error);
         }
-        if let Some(carrier) = carrier(&mut self.path) {
+        if let Some(carrier) = carrier(&mut self.transport) {
             carrier.sever();
         }
     }
@@ -146,8 +152,8 @@ impl Channel {
         flow.fail(error);
         for (&job, chunk) in self.chunks.iter_mut().filter(|(_, it)| it.owner == Some(attempt)) {
             chunk.skip_the_rest();
-            let let_go =
-                chunk.is_with_carrier() && carrier(&mut self.path).is_some_and(|it| it.let_go(job));
+            let let_go = chunk.is_with_carrier()
+                && carrier(&mut self.transport).is_some_and(|it| it.let_go(job));
             if let_go || chunk.running.is_none() || (chunk.is_with_carrier() && chunk.is_staged()) {
                 chunk.owner = None;
                 flow.chunks -= 1;
@@ -158,7 +164,9 @@ impl Channel {
     }
 
     fn discard_arrivals(&mut self, attempt: Attempt) {
-        if let Some((flow, carrier)) = self.flows.get_mut(&attempt).zip(carrier(&mut self.path)) {
+        if let Some((flow, carrier)) =
+            self.flows.get_mut(&attempt).zip(carrier(&mut self.transport))
+        {
             for index in std::mem::take(&mut flow.arrivals).into_keys() {
                 carrier.discard(Label { attempt, index });
             }
@@ -166,25 +174,25 @@ impl Channel {
     }
 
     /// Returns whether anything happened. After an error the link must be closed.
-    pub fn pump(&mut self, tools: &mut Tools) -> Result<bool> {
-        let heard = self.hear_carrier(tools);
+    pub fn pump(&mut self, shared: &mut MoverShared) -> Result<bool> {
+        let heard = self.hear_carrier(shared);
         let mut busy = false;
         for _ in 0..TURN_BUDGET {
             if let Some(attempt) = self.runnable.pop_front() {
                 self.flows.entry(attempt).and_modify(|flow| flow.runnable = false);
-                self.advance(attempt, tools);
-            } else if !self.start_blocked(tools) {
+                self.advance(attempt, shared);
+            } else if !self.start_blocked(shared) {
                 break;
             }
             busy = true;
         }
-        busy |= self.send_outgoing(tools);
+        busy |= self.send_outgoing(shared);
         Ok(heard? || busy)
     }
 
-    fn hear_carrier(&mut self, tools: &mut Tools) -> Result<bool> {
+    fn hear_carrier(&mut self, shared: &mut MoverShared) -> Result<bool> {
         let mut events = std::mem::take(&mut self.events);
-        if let Some(carrier) = carrier(&mut self.path) {
+        if let Some(carrier) = carrier(&mut self.transport) {
             carrier.poll(&mut events);
         }
         let mut heard = Ok(!events.is_empty());
@@ -192,7 +200,7 @@ impl Channel {
             let result = match event {
                 CarrierEvent::Arrived { label, bytes } => self.arrived(label, bytes),
                 CarrierEvent::Ended { job, result } => {
-                    self.step_ended(job, result.map(|()| 0), tools);
+                    self.step_ended(job, result.map(|()| 0), shared);
                     Ok(())
                 }
                 CarrierEvent::Broken(error) => Err(error),
@@ -212,20 +220,22 @@ impl Channel {
                 ensure!(fresh, Protocol, "a chunk came twice");
                 self.wake(label.attempt);
             }
-            None => carrier(&mut self.path).into_iter().for_each(|carrier| carrier.discard(label)),
+            None => {
+                carrier(&mut self.transport).into_iter().for_each(|carrier| carrier.discard(label))
+            }
         }
         Ok(())
     }
 
     /// Ends a flow's operation if it can, or else queues the flow's next tile.
-    fn advance(&mut self, attempt: Attempt, tools: &mut Tools) {
+    fn advance(&mut self, attempt: Attempt, shared: &mut MoverShared) {
         let Some(flow) = self.flows.get_mut(&attempt) else { return };
-        let has_steps = self.side == Side::Gen || self.link.streamed || self.path.checksums;
-        let tile_bytes = has_steps.then_some(self.path.tile_bytes);
+        let has_steps = self.side == Side::Gen || self.link.streamed || self.transport.checksums;
+        let tile_bytes = has_steps.then_some(self.transport.tile_bytes);
         match flow.next(&self.pairing, self.side, self.link.streamed, tile_bytes) {
-            Next::Nothing if flow.is_over() => drop(self.flows.remove(&attempt)),
-            Next::Nothing => {}
-            Next::Tile(tile) => {
+            FlowAction::Nothing if flow.is_over() => drop(self.flows.remove(&attempt)),
+            FlowAction::Nothing => {}
+            FlowAction::Tile(tile) => {
                 flow.put_back = Some(tile);
                 let awaits_peer = self.side == Side::Gen
                     && self.link.streamed
@@ -234,16 +244,16 @@ impl Channel {
                     self.blocked.push_back(attempt);
                 }
             }
-            Next::Ended { index, result, last } => {
+            FlowAction::Ended { index, result, last } => {
                 let (whole, bytes) = (last && result.is_ok(), flow.bytes);
-                if let Some(backend) = self.path.backend.filter(|_| whole && bytes > 0) {
-                    tools.reports.push(Report::Moved(
+                if let Some(backend) = self.transport.backend.filter(|_| whole && bytes > 0) {
+                    shared.reports.push(DriverEvent::Moved(
                         attempt,
                         Shipment { rank: self.peer_rank, backend, bytes },
                     ));
                 }
                 let flow = Flow { attempt, link: self.link };
-                tools.reports.push(Report::Input(Input::Ended { flow, index, result }));
+                shared.reports.push(DriverEvent::Input(Input::Ended { flow, index, result }));
                 if whole {
                     self.discard_arrivals(attempt);
                     self.flows.remove(&attempt);
@@ -255,12 +265,13 @@ impl Channel {
     }
 
     /// Starts the tile that has waited longest. Returns false if there is none, or no room.
-    fn start_blocked(&mut self, tools: &mut Tools) -> bool {
-        let has_room = self.chunks.len() < MAX_CHUNKS && self.bytes_in_flight < self.path.window();
+    fn start_blocked(&mut self, shared: &mut MoverShared) -> bool {
+        let has_room =
+            self.chunks.len() < MAX_CHUNKS && self.bytes_in_flight < self.transport.window();
         let Some(&attempt) = self.blocked.front().filter(|_| has_room) else { return false };
         let flow = self.flows.get_mut(&attempt).filter(|flow| !flow.has_failed());
         if let Some(tile) = flow.and_then(|flow| flow.put_back.take())
-            && !self.launch(attempt, tile, tools)
+            && !self.launch(attempt, tile, shared)
         {
             return false;
         }
@@ -271,14 +282,14 @@ impl Channel {
     }
 
     /// Returns false if the tile must wait for staging memory.
-    fn launch(&mut self, attempt: Attempt, tile: Tile, tools: &mut Tools) -> bool {
+    fn launch(&mut self, attempt: Attempt, tile: Tile, shared: &mut MoverShared) -> bool {
         let Some(flow) = self.flows.get_mut(&attempt) else { return true };
         let label = Label { attempt: flow.label(), index: flow.next_chunk };
         if flow.arrivals.get(&label.index).is_some_and(|&bytes| bytes != tile.bytes()) {
             self.fail(attempt, &error!(Protocol, "a chunk's size is not the plan's"));
             return true;
         }
-        let chunk = match Chunk::new(attempt, label, tile, self.side, &self.path) {
+        let chunk = match Chunk::new(attempt, label, tile, self.side, &self.transport) {
             Ok(chunk) => chunk,
             Err(tile) => {
                 flow.put_back = Some(tile);
@@ -288,60 +299,60 @@ impl Channel {
         flow.arrivals.remove(&label.index);
         flow.next_chunk += 1;
         flow.chunks += 1;
-        tools.jobs += 1;
+        shared.jobs += 1;
         self.bytes_in_flight += chunk.bytes;
-        self.chunks.insert(tools.jobs, chunk);
+        self.chunks.insert(shared.jobs, chunk);
         if self.side == Side::Ctx && self.link.streamed {
-            self.outgoing.push_back(tools.jobs);
+            self.outgoing.push_back(shared.jobs);
         }
-        self.run_next_step(tools.jobs, tools);
+        self.run_next_step(shared.jobs, shared);
         true
     }
 
-    fn run_next_step(&mut self, job: JobId, tools: &mut Tools) {
+    fn run_next_step(&mut self, job: JobId, shared: &mut MoverShared) {
         let Some(chunk) = self.chunks.get_mut(&job) else { return };
         match chunk.next_step() {
             None => self.retire(job),
-            Some(Step::Send) => {}
-            Some(Step::Receive) => {
+            Some(ChunkStep::Send) => {}
+            Some(ChunkStep::Receive) => {
                 chunk.begin_step();
-                let Some(carrier) = carrier(&mut self.path) else { return };
+                let Some(carrier) = carrier(&mut self.transport) else { return };
                 // SAFETY: the pieces are the chunk's staging memory, or wanted bytes of blocks that
                 // the core holds until this chunk's operation ends, and that no other tile covers.
                 unsafe { carrier.accept(job, chunk.label, chunk.pieces()) };
             }
-            Some(Step::Run(task)) => {
+            Some(ChunkStep::Run(task)) => {
                 chunk.begin_step();
                 // SAFETY: the plan keeps the tile inside the pool and the channel's mapping. The
                 // chunk keeps the channel, its staging memory and its operation alive.
-                match unsafe { tools.copier.start(job, task, &chunk.tile) } {
-                    Ok(()) => drop(tools.copying.insert(job, self.link.id)),
-                    Err(error) => self.step_ended(job, Err(error), tools),
+                match unsafe { shared.copier.start(job, task, &chunk.tile) } {
+                    Ok(()) => drop(shared.copying.insert(job, self.link.id)),
+                    Err(error) => self.step_ended(job, Err(error), shared),
                 }
             }
         }
     }
 
-    fn send_outgoing(&mut self, tools: &mut Tools) -> bool {
+    fn send_outgoing(&mut self, shared: &mut MoverShared) -> bool {
         let waiting = self.outgoing.len();
         while let Some(&job) = self.outgoing.front() {
             match self.chunks.get_mut(&job) {
                 Some(chunk) if chunk.running.is_some() => break,
-                Some(chunk) if chunk.next_step() == Some(Step::Send) => {
+                Some(chunk) if chunk.next_step() == Some(ChunkStep::Send) => {
                     chunk.begin_step();
-                    let Some(carrier) = carrier(&mut self.path) else { break };
+                    let Some(carrier) = carrier(&mut self.transport) else { break };
                     // SAFETY: the pieces are the chunk's staging memory, or blocks that the core
                     // holds until this chunk's operation ends.
                     unsafe { carrier.send(job, chunk.label, chunk.pieces()) };
                 }
-                _ => self.run_next_step(job, tools),
+                _ => self.run_next_step(job, shared),
             }
             self.outgoing.pop_front();
         }
         self.outgoing.len() < waiting
     }
 
-    pub fn step_ended(&mut self, job: JobId, result: Result<u64>, tools: &mut Tools) {
+    pub fn step_ended(&mut self, job: JobId, result: Result<u64>, shared: &mut MoverShared) {
         let Some(chunk) = self.chunks.get_mut(&job) else { return };
         chunk.running = None;
         match (chunk.owner, result) {
@@ -351,7 +362,7 @@ impl Channel {
             (Some(attempt), Err(error)) => self.fail(attempt, &error),
             (None, _) => {}
         }
-        self.run_next_step(job, tools);
+        self.run_next_step(job, shared);
     }
 
     fn retire(&mut self, job: JobId) {

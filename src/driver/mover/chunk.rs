@@ -2,12 +2,12 @@
 
 use crate::backend::staging::Staged;
 use crate::backend::{Label, Pieces, Task};
-use crate::driver::paths::{Path, Way};
+use crate::driver::backends::{Transport, TransportKind};
 use crate::layout::{End, Tile};
 use crate::proto::{Attempt, Side};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Step {
+pub enum ChunkStep {
     Run(Task),
     Send,
     Receive,
@@ -21,9 +21,9 @@ pub struct Chunk {
     pub bytes: u64,
     staged: Option<Staged>,
     /// In reverse order.
-    steps: Vec<Step>,
+    steps: Vec<ChunkStep>,
     /// The step that a back end is running.
-    pub running: Option<Step>,
+    pub running: Option<ChunkStep>,
     /// The ticks that it has spent with the carrier since it lost its owner.
     pub stray_ticks: u32,
 }
@@ -35,28 +35,28 @@ impl Chunk {
         label: Label,
         mut tile: Tile,
         side: Side,
-        path: &Path,
+        transport: &Transport,
     ) -> Result<Self, Tile> {
         let bytes = tile.bytes();
         let (ours, far) =
             if side == Side::Ctx { (End::Src, End::Dst) } else { (End::Dst, End::Src) };
         let mut staged = None;
-        if let Way::Carried(carrier, arena) = &path.way {
+        if let TransportKind::Carried(carrier, arena) = &transport.kind {
             tile.pack(far, 0);
             let runs = || tile.all_runs().map(|runs| runs.count()).sum::<u64>();
-            if !(path.may_go_direct && bytes / runs() >= carrier.direct_from()) {
+            if !(transport.may_go_direct && bytes / runs() >= carrier.direct_from()) {
                 let Some(buffer) = arena.take(bytes) else { return Err(tile) };
                 tile.pack(far, buffer.address());
                 staged = Some(buffer);
             }
         }
-        let carried = matches!(path.way, Way::Carried(..));
-        let digest = path.checksums.then_some(Step::Run(Task::Digest(ours)));
+        let carried = matches!(transport.kind, TransportKind::Carried(..));
+        let digest = transport.checksums.then_some(ChunkStep::Run(Task::Digest(ours)));
         let copies = staged.is_some() || (!carried && side == Side::Gen);
-        let copy = copies.then_some(Step::Run(Task::Copy));
+        let copy = copies.then_some(ChunkStep::Run(Task::Copy));
         let steps = match side {
-            Side::Ctx => [digest, copy, carried.then_some(Step::Send)],
-            Side::Gen => [carried.then_some(Step::Receive), copy, digest],
+            Side::Ctx => [digest, copy, carried.then_some(ChunkStep::Send)],
+            Side::Gen => [carried.then_some(ChunkStep::Receive), copy, digest],
         };
         let steps = steps.into_iter().flatten().rev().collect();
         Ok(Self {
@@ -71,7 +71,7 @@ impl Chunk {
         })
     }
 
-    pub fn next_step(&self) -> Option<Step> {
+    pub fn next_step(&self) -> Option<ChunkStep> {
         self.steps.last().copied()
     }
 
@@ -84,7 +84,7 @@ impl Chunk {
     }
 
     pub fn is_with_carrier(&self) -> bool {
-        matches!(self.running, Some(Step::Send | Step::Receive))
+        matches!(self.running, Some(ChunkStep::Send | ChunkStep::Receive))
     }
 
     pub fn is_staged(&self) -> bool {

@@ -4,14 +4,14 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use crate::layout::{Pairing, Plan, Tile, Tiles};
-use crate::proto::{Attempt, Job, Part, Side, Tables};
+use crate::proto::{Attempt, FlowSpec, Part, Side, Tables};
 use crate::{Error, Result};
 
 /// Bounds the time that planning one operation takes.
 const MAX_MERGED_PARTS: usize = 64;
 
 /// What a flow can do next.
-pub enum Next {
+pub enum FlowAction {
     /// Its operation has this tile left to start.
     Tile(Tile),
     /// Its operation `index` has ended.
@@ -24,7 +24,7 @@ pub enum Next {
 }
 
 pub struct FlowState {
-    job: Job,
+    job: FlowSpec,
     peer_tables: Option<Arc<Tables>>,
     plan: Option<Plan>,
     /// The operations that have not ended. The first is running if there are `tiles`.
@@ -49,7 +49,7 @@ pub struct FlowState {
 }
 
 impl FlowState {
-    pub fn new(job: Job, error: Option<Error>) -> Self {
+    pub fn new(job: FlowSpec, error: Option<Error>) -> Self {
         Self {
             job,
             peer_tables: None,
@@ -103,8 +103,8 @@ impl FlowState {
         side: Side,
         streamed: bool,
         tile_bytes: Option<u64>,
-    ) -> Next {
-        let Some(part) = self.parts.front().cloned() else { return Next::Nothing };
+    ) -> FlowAction {
+        let Some(part) = self.parts.front().cloned() else { return FlowAction::Nothing };
         if self.error.is_none() && self.tiles.is_none() {
             // A stream's two ends must cut the same tiles. Through a mapping, one operation does the
             // work of those queued behind it too, so that fine-grained parts cannot pile up.
@@ -118,16 +118,16 @@ impl FlowState {
         if self.error.is_none()
             && let Some(tile) = self.put_back.take().or_else(cut)
         {
-            return Next::Tile(tile);
+            return FlowAction::Tile(tile);
         }
         if self.chunks > 0 {
-            return Next::Nothing;
+            return FlowAction::Nothing;
         }
         self.parts.pop_front();
         self.tiles = None;
         self.index += 1;
         let result = self.error.clone().map_or(Ok(std::mem::take(&mut self.digest)), Err);
-        Next::Ended { index: self.index - 1, result, last: part == Part::ALL }
+        FlowAction::Ended { index: self.index - 1, result, last: part == Part::ALL }
     }
 
     fn plan(&mut self, pairing: &Arc<Pairing>, side: Side, parts: usize) -> Result<Tiles> {
@@ -136,7 +136,13 @@ impl FlowState {
             none => {
                 let (ours, theirs) = (Some(self.job.tables.clone()), self.peer_tables.take());
                 let (src, dst) = if side == Side::Ctx { (ours, theirs) } else { (theirs, ours) };
-                none.insert(Plan::new(pairing.clone(), self.job.want.clone(), src, dst)?)
+                none.insert(Plan::new(
+                    pairing.clone(),
+                    self.job.want.clone(),
+                    self.job.want.tokens,
+                    src,
+                    dst,
+                )?)
             }
         };
         let tiles = plan.advance(self.parts.range(..parts))?;

@@ -10,15 +10,15 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 pub use self::channel::Channel;
-use self::channel::Tools;
+use self::channel::MoverShared;
 use crate::backend::{Copier, JobId};
-use crate::hub::Report;
-use crate::proto::{Attempt, Flow, Job, Part, Tables};
+use crate::proto::{Attempt, Flow, FlowSpec, Part, Tables};
+use crate::shared::DriverEvent;
 use crate::{Error, Result};
 
 pub struct Mover {
     channels: BTreeMap<u64, Channel>,
-    tools: Tools,
+    shared: MoverShared,
     ended: Vec<(JobId, Result<u64>)>,
     /// The link that was served first in the last turn. Links take turns at scarce staging memory.
     first: u64,
@@ -26,8 +26,8 @@ pub struct Mover {
 
 impl Mover {
     pub fn new(copier: Box<dyn Copier>) -> Self {
-        let tools = Tools { copier, copying: HashMap::new(), jobs: 0, reports: Vec::new() };
-        Self { channels: BTreeMap::new(), tools, ended: Vec::new(), first: 0 }
+        let shared = MoverShared { copier, copying: HashMap::new(), jobs: 0, reports: Vec::new() };
+        Self { channels: BTreeMap::new(), shared, ended: Vec::new(), first: 0 }
     }
 
     pub fn add(&mut self, channel: Channel) {
@@ -39,7 +39,7 @@ impl Mover {
         self.with(link, |channel, _| channel.close(error));
     }
 
-    pub fn open(&mut self, flow: Flow, job: Job) {
+    pub fn open(&mut self, flow: Flow, job: FlowSpec) {
         self.with(flow.link.id, |channel, _| channel.open(flow.attempt, job));
     }
 
@@ -51,21 +51,21 @@ impl Mover {
         self.with(flow.link.id, |channel, _| channel.halt(flow.attempt));
     }
 
-    fn with(&mut self, link: u64, act: impl FnOnce(&mut Channel, &mut Tools)) {
+    fn with(&mut self, link: u64, act: impl FnOnce(&mut Channel, &mut MoverShared)) {
         if let Some(channel) = self.channels.get_mut(&link) {
-            act(channel, &mut self.tools);
+            act(channel, &mut self.shared);
         }
     }
 
     /// Does a bounded amount of work on every link, and lists those that have broken. Returns
     /// whether there was any.
-    pub fn pump(&mut self, reports: &mut Vec<Report>, broken: &mut Vec<(u64, Error)>) -> bool {
+    pub fn pump(&mut self, reports: &mut Vec<DriverEvent>, broken: &mut Vec<(u64, Error)>) -> bool {
         let mut busy = self.collect_copies();
         let later = self.channels.range(self.first + 1..).next();
         let first = later.map_or(0, |(&link, _)| link);
         for range in [first..u64::MAX, 0..first] {
             for (&link, channel) in self.channels.range_mut(range) {
-                let pumped = channel.pump(&mut self.tools);
+                let pumped = channel.pump(&mut self.shared);
                 busy |= pumped.unwrap_or_else(|error| {
                     broken.push((link, error));
                     true
@@ -77,20 +77,20 @@ impl Mover {
         }
         // A small copy on the host has ended already.
         busy |= self.collect_copies();
-        reports.append(&mut self.tools.reports);
+        reports.append(&mut self.shared.reports);
         busy
     }
 
     /// Polls only once, so that the links refill the copier's queue before it runs dry.
     fn collect_copies(&mut self) -> bool {
-        if !self.tools.copying.is_empty() {
-            self.tools.copier.poll(&mut self.ended);
+        if !self.shared.copying.is_empty() {
+            self.shared.copier.poll(&mut self.ended);
         }
         let busy = !self.ended.is_empty();
         for (job, result) in self.ended.drain(..) {
-            let link = self.tools.copying.remove(&job);
+            let link = self.shared.copying.remove(&job);
             if let Some(channel) = link.and_then(|link| self.channels.get_mut(&link)) {
-                channel.step_ended(job, result, &mut self.tools);
+                channel.step_ended(job, result, &mut self.shared);
             }
         }
         busy
@@ -98,7 +98,7 @@ impl Mover {
 
     /// Whether the driver may sleep.
     pub fn arm(&mut self) -> bool {
-        self.tools.copying.is_empty() || self.tools.copier.arm()
+        self.shared.copying.is_empty() || self.shared.copier.arm()
     }
 
     /// Drops the closed channels that have nothing left in flight, and with them their mappings.

@@ -6,10 +6,10 @@ use super::{Channel, Mover};
 use crate::backend::host::HostCopier;
 use crate::backend::staging::Arena;
 use crate::backend::{Carrier, CarrierEvent, JobId, Label, Pieces};
-use crate::driver::paths::{Path, Way};
+use crate::driver::backends::{Transport, TransportKind};
 use crate::error::error;
 use crate::layout::{Pairing, route};
-use crate::proto::{Attempt, Flow, Job, Part};
+use crate::proto::{Attempt, Flow, FlowSpec, Part};
 use crate::{Element, Geometry, Memory, Paging, Pool, Result, Shard, Side};
 
 /// Ends no job until it is severed.
@@ -59,14 +59,22 @@ fn a_staged_chunk_that_outlives_its_request_ages_until_its_link_is_closed() -> R
     let model = Geometry::mla(1, 64, Element::U8);
     let pool = Pool::new(model.layout(Shard::WHOLE, Paging::new(1, 4))?, Memory::Host)?;
     let (layout, blocks, arena) = (pool.shared_layout(), pool.allocate(4)?, Arena::host(256)?);
-    let legs = route(&layout, 0, 1, &[&layout])?.remove(0);
-    let pairing = Pairing::new((layout.clone(), &pool.bases()), (layout.clone(), &[]), &legs)?;
-    let way = Way::Carried(Box::new(Wedged::default()), arena.clone());
-    let channel =
-        Channel::new(7, Side::Ctx, 0, pairing, Path { way, tile_bytes: 256, ..Path::IDLE });
+    let routes = route(&layout, 0, 1, &[&layout])?.remove(0);
+    let pairing = Pairing::new((layout.clone(), &pool.bases()), (layout.clone(), &[]), &routes)?;
+    let kind = TransportKind::Carried(Box::new(Wedged::default()), arena.clone());
+    let channel = Channel::new(
+        7,
+        Side::Ctx,
+        0,
+        pairing,
+        Transport { kind, tile_bytes: 256, ..Transport::IDLE },
+    );
     let (flow, tables) = (Flow { attempt: Attempt(1), link: channel.link() }, &blocks.0.tables);
-    let job =
-        Job { label: Attempt(1), want: Arc::new(layout.want(4, tables)), tables: tables.clone() };
+    let job = FlowSpec {
+        label: Attempt(1),
+        want: Arc::new(layout.want(4, tables)),
+        tables: tables.clone(),
+    };
     let settle = |mover: &mut Mover| while mover.pump(&mut Vec::new(), &mut Vec::new()) {};
 
     let mut mover = Mover::new(Box::new(HostCopier::new(std::task::Waker::noop().clone())));

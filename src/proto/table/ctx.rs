@@ -5,7 +5,9 @@ use crate::proto::closing::Voting;
 use crate::proto::io::{Outputs, violation};
 use crate::proto::send::revoke;
 use crate::proto::session::{Phase, Session};
-use crate::proto::{Ask, Attempt, Decline, Effect, Issue, Link, MAX_TEAM, RequestId, Side, ToCtx};
+use crate::proto::{
+    Ask, Attempt, Decline, Effect, Link, MAX_TEAM, RequestId, Side, TicketEpoch, ToCtx,
+};
 use crate::{Cause, Error};
 
 /// The send that a ticket names.
@@ -17,7 +19,12 @@ enum Named {
 }
 
 impl<R> Core<R> {
-    pub(super) fn hear_gen(&mut self, link: Link, message: ToCtx, out: &mut Outputs<R>) -> Effect {
+    pub(super) fn handle_gen(
+        &mut self,
+        link: Link,
+        message: ToCtx,
+        out: &mut Outputs<R>,
+    ) -> Effect {
         match message {
             ToCtx::Ask(ask) => self.ask(link, ask, out),
             ToCtx::Decline(decline) => self.decline(link, decline, out),
@@ -31,9 +38,9 @@ impl<R> Core<R> {
             }
             ToCtx::Withdraw { id, attempt, reason } => {
                 if self.parked.attempt(id, link) == Some(attempt)
-                    && let Some(Ask { issued, seat, .. }) = self.parked.unpark(id, link)
+                    && let Some(Ask { epoch, rank_id, .. }) = self.parked.unpark(id, link)
                 {
-                    let decline = Decline { id, issued, instance: seat.instance, reason };
+                    let decline = Decline { id, epoch, instance: rank_id.instance, reason };
                     self.parked.remember(link, decline, out);
                     return Effect::Applied;
                 }
@@ -47,19 +54,19 @@ impl<R> Core<R> {
     }
 
     /// A ticket never names a send of another instance (R5), or a later one of its id (R6).
-    fn named(&self, id: RequestId, issued: Option<Issue>) -> Named {
+    fn named(&self, id: RequestId, epoch: Option<TicketEpoch>) -> Named {
         let stale = |detail| Named::Gone(Error::new(Cause::StaleTicket, detail));
         let ended = || stale("the ticket's send has ended");
         if let Some(reason) = &self.stopped {
             return Named::Gone(reason.clone());
         }
-        if issued.is_some_and(|issue| issue.instance != self.setup.seat.instance) {
+        if epoch.is_some_and(|epoch| epoch.instance != self.config.rank_id.instance) {
             return stale("another instance issued the ticket; ctx has restarted");
         }
-        let stamp = issued.map(|issue| issue.stamp);
+        let stamp = epoch.map(|epoch| epoch.stamp);
         let open = self.attempt(Side::Ctx, id);
         match open.and_then(|send| Some((send, &self.sessions.get(&send)?.phase))) {
-            Some((send, Phase::Offering(state))) if state.is_named_by(issued) => Named::Open(send),
+            Some((send, Phase::Offering(state))) if state.is_named_by(epoch) => Named::Open(send),
             Some((_, Phase::Offering(_))) => ended(),
             // The issuer has seen a ruling that is on its way here, perhaps on this very send.
             Some(_) if stamp > Some(self.history.stamp()) => Named::Future,
@@ -70,14 +77,14 @@ impl<R> Core<R> {
     }
 
     fn ask(&mut self, link: Link, ask: Ask, out: &mut Outputs<R>) -> Effect {
-        if ask.seat.rank >= ask.seat.size || ask.seat.size > MAX_TEAM {
-            return violation(link, "a seat outside its team", out);
+        if ask.rank_id.rank >= ask.rank_id.size || ask.rank_id.size > MAX_TEAM {
+            return violation(link, "a rank outside its team", out);
         }
         if self.parked.attempt(ask.id, link).is_some() {
             return violation(link, "a second ask before the first was withdrawn", out);
         }
         let attempt = ask.attempt;
-        match self.named(ask.id, ask.issued) {
+        match self.named(ask.id, ask.epoch) {
             Named::Open(send) => {
                 return self.offering(send, out, |state, out| state.ask(link, ask, out));
             }
@@ -93,7 +100,7 @@ impl<R> Core<R> {
     }
 
     fn decline(&mut self, link: Link, decline: Decline, out: &mut Outputs<R>) -> Effect {
-        match self.named(decline.id, decline.issued) {
+        match self.named(decline.id, decline.epoch) {
             Named::Open(send) => self.offering(send, out, |state, out| state.decline(decline, out)),
             Named::Gone(_) => Effect::Stale,
             Named::Future => {

@@ -6,24 +6,24 @@ mod rulings;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::closing::Unquiet;
+use super::closing::BusyLease;
 use super::history::History;
 use super::io::Outputs;
 use super::parked::Parked;
-use super::receive::{Gated, Order, decline};
-use super::send::{Offering, Stock};
-use super::session::{Phase, Session, Step};
+use super::receive::{Gated, ReceiveSpec, decline};
+use super::send::{Offering, SendData};
+use super::session::{Phase, Session, Transition};
 use super::{
-    Attempt, Effect, Flow, Input, Interest, Issue, Link, Output, Patience, Progress, RequestId,
-    Seat, Side, Stage, Submission, Ticket, Timer, ToGen,
+    Attempt, Effect, Flow, Input, Interest, Link, Output, Patience, Progress, RankId, RequestId,
+    Side, Stage, Submission, Ticket, TicketEpoch, Timer, ToGen,
 };
 use crate::error::{ensure, error};
 use crate::{Cause, Error};
 
 /// A rank's place and limits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Setup {
-    pub seat: Seat,
+pub struct CoreConfig {
+    pub rank_id: RankId,
     /// Open requests, both sides together.
     pub max_requests: usize,
     /// Asks from one link that wait for their send.
@@ -35,7 +35,7 @@ pub struct Setup {
 /// One rank's protocol state.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Core<R> {
-    setup: Setup,
+    config: CoreConfig,
     attempts: u64,
     sessions: BTreeMap<Attempt, Session<R>>,
     by_id: BTreeMap<(Side, RequestId), Attempt>,
@@ -43,20 +43,20 @@ pub struct Core<R> {
     closing: BTreeSet<Attempt>,
     parked: Parked,
     history: History,
-    quarantine: BTreeMap<Attempt, Unquiet<R>>,
+    quarantine: BTreeMap<Attempt, BusyLease<R>>,
     stopped: Option<Error>,
 }
 
 impl<R> Core<R> {
-    pub fn new(setup: Setup) -> Self {
+    pub fn new(config: CoreConfig) -> Self {
         Self {
-            setup,
+            config,
             attempts: 0,
             sessions: BTreeMap::new(),
             by_id: BTreeMap::new(),
             closing: BTreeSet::new(),
-            parked: Parked::new(setup.max_parked),
-            history: History::new(setup.history),
+            parked: Parked::new(config.max_parked),
+            history: History::new(config.history),
             quarantine: BTreeMap::new(),
             stopped: None,
         }
@@ -76,12 +76,13 @@ impl<R> Core<R> {
         let attempt = self.enter(side, id, out);
         let phase = match submission {
             Submission::Send { tokens, tables, .. } => {
-                let stock = Stock { tokens, tables, aux: None };
-                Phase::Offering(Offering::new(lease, attempt, self.history.fresh_from(id), stock))
+                let data = SendData { tokens, tables, aux: None };
+                Phase::Offering(Offering::new(lease, attempt, self.history.fresh_from(id), data))
             }
             Submission::Receive { ticket, want, tables } => {
-                let order = Order { attempt, seat: self.setup.seat, ticket, want, tables };
-                Phase::Gated(Gated::new(lease, order))
+                let spec =
+                    ReceiveSpec { attempt, rank_id: self.config.rank_id, ticket, want, tables };
+                Phase::Gated(Gated::new(lease, spec))
             }
         };
         self.store(attempt, Session::new(side, id, phase), out);
@@ -100,9 +101,9 @@ impl<R> Core<R> {
                 Phase::Gated(state) => (Phase::Locating(state.writable(out)), Effect::Applied),
                 other => (other, Effect::Stale),
             }),
-            Input::Located { attempt, links } => {
+            Input::Located { attempt, team } => {
                 self.transition(attempt, out, |phase, out| match phase {
-                    Phase::Locating(state) => (state.located(links, out), Effect::Applied),
+                    Phase::Locating(state) => (state.located(team.links, out), Effect::Applied),
                     other => (other, Effect::Stale),
                 })
             }
@@ -111,11 +112,11 @@ impl<R> Core<R> {
             Input::Reject(id) => self.reject(id, out),
             Input::Decline(ticket) => {
                 let reason = Error::new(Cause::Declined, "gen declined the ticket");
-                out.push(decline(ticket, self.setup.seat, reason));
+                out.push(decline(ticket, self.config.rank_id, reason));
                 Effect::Applied
             }
-            Input::FromGen(link, message) => self.hear_gen(link, message, out),
-            Input::FromCtx(link, message) => self.hear_ctx(link, message, out),
+            Input::FromGen(link, message) => self.handle_gen(link, message, out),
+            Input::FromCtx(link, message) => self.handle_ctx(link, message, out),
             Input::LinkDown(link, error) => self.link_down(link, &error, out),
             Input::Ended { flow, index, result } => self.ended(flow, index, result, out),
             Input::Expired(Timer::Deadline(attempt)) => self.deadline(attempt, out),
@@ -128,8 +129,9 @@ impl<R> Core<R> {
 
     /// A ticket for the open send of this id, or else for the next.
     pub fn ticket(&self, address: Arc<str>, id: RequestId) -> Ticket {
-        let issue = Issue { instance: self.setup.seat.instance, stamp: self.history.stamp() };
-        Ticket { address, id, issued: Some(issue) }
+        let epoch =
+            TicketEpoch { instance: self.config.rank_id.instance, stamp: self.history.stamp() };
+        Ticket { address, id, epoch: Some(epoch) }
     }
 
     pub fn attempt(&self, side: Side, id: RequestId) -> Option<Attempt> {
@@ -145,7 +147,7 @@ impl<R> Core<R> {
     }
 
     pub fn quarantined(&self) -> impl Iterator<Item = &R> {
-        self.quarantine.values().map(Unquiet::lease)
+        self.quarantine.values().map(BusyLease::lease)
     }
 
     /// How many requests have a vote and no ruling.
@@ -182,7 +184,7 @@ impl<R> Core<R> {
             RankLate,
             "request {id} ended before every rank had submitted it; use a new id"
         );
-        let limit = self.setup.max_requests;
+        let limit = self.config.max_requests;
         ensure!(self.sessions.len() < limit, Busy, "{limit} requests are open (max_requests)");
         Ok(())
     }
@@ -200,7 +202,7 @@ impl<R> Core<R> {
         &mut self,
         attempt: Attempt,
         out: &mut Outputs<R>,
-        run: impl FnOnce(Phase<R>, &mut Outputs<R>) -> Step<R>,
+        run: impl FnOnce(Phase<R>, &mut Outputs<R>) -> Transition<R>,
     ) -> Effect {
         let Some(session) = self.sessions.remove(&attempt) else { return Effect::Stale };
         let (phase, effect) = run(session.phase, out);
@@ -212,7 +214,7 @@ impl<R> Core<R> {
         &mut self,
         attempt: Attempt,
         out: &mut Outputs<R>,
-        run: impl FnOnce(Offering<R>, &mut Outputs<R>) -> Step<R>,
+        run: impl FnOnce(Offering<R>, &mut Outputs<R>) -> Transition<R>,
     ) -> Effect {
         self.transition(attempt, out, |phase, out| match phase {
             Phase::Offering(state) => run(state, out),
@@ -225,7 +227,7 @@ impl<R> Core<R> {
             if session.abandoned {
                 out.extend(state.lease.take().map(Output::Release));
             }
-            if self.setup.seat.size == 1 || self.stopped.is_some() {
+            if self.config.rank_id.size == 1 || self.stopped.is_some() {
                 let error = state.error.take();
                 return self.retire(attempt, session, error, out);
             }
@@ -247,13 +249,13 @@ impl<R> Core<R> {
         Effect::Applied
     }
 
-    fn hear_ctx(&mut self, link: Link, message: ToGen, out: &mut Outputs<R>) -> Effect {
+    fn handle_ctx(&mut self, link: Link, message: ToGen, out: &mut Outputs<R>) -> Effect {
         let attempt = match &message {
             ToGen::Offer(offer) => offer.attempt,
             ToGen::Sealed { attempt, .. } | ToGen::Revoke { attempt, .. } => *attempt,
         };
         self.transition(attempt, out, |phase, out| match phase {
-            Phase::Pulling(state) => state.hear(link, message, out),
+            Phase::Pulling(state) => state.handle(link, message, out),
             other => (other, Effect::Stale),
         })
     }

@@ -15,7 +15,7 @@ impl<R> Core<R> {
     }
 
     pub(super) fn tally(&mut self, ballots: &[Ballot], out: &mut Outputs<R>) -> Effect {
-        let cast = ballots.get(self.setup.seat.rank as usize);
+        let cast = ballots.get(self.config.rank_id.rank as usize);
         let (Some(cast), None) = (cast, &self.stopped) else { return Effect::Stale };
         let mut listed = std::collections::BTreeSet::new();
         for vote in cast {
@@ -75,7 +75,9 @@ impl<R> Core<R> {
             // Altered ballots cannot complete a request that failed here.
             (None, Some(own)) => done.ok_or(own),
             (None, None) => Ok(done.flatten()),
-            (Some(ruled), Some(own)) if ruled.origin() == Origin::Rank(self.setup.seat.rank) => {
+            (Some(ruled), Some(own))
+                if ruled.origin() == Origin::Rank(self.config.rank_id.rank) =>
+            {
                 Err(own)
             }
             (Some(ruled), _) => Err(ruled),

@@ -44,8 +44,8 @@ fn aux(token: u32) -> Option<Arc<Aux>> {
 
 /// An ask with a ticket that ctx did not issue.
 fn asking(rank: u32, size: u32) -> Ask {
-    let seat = Seat { instance: THEIRS, rank, size };
-    Ask { id: ID, attempt: PEER, issued: None, seat, want: want(TOKENS) }
+    let rank_id = RankId { instance: THEIRS, rank, size };
+    Ask { id: ID, attempt: PEER, epoch: None, rank_id, want: want(TOKENS) }
 }
 
 fn ask(link: Link, ask: Ask) -> Input {
@@ -60,9 +60,9 @@ fn withdraw(link: Link, attempt: Attempt) -> Input {
     Input::FromGen(link, ToCtx::Withdraw { id: ID, attempt, reason: error(Cause::Cancelled) })
 }
 
-fn decline(link: Link, instance: u64, issued: Option<Issue>) -> Input {
+fn decline(link: Link, instance: u64, epoch: Option<TicketEpoch>) -> Input {
     let reason = error(Cause::Declined);
-    Input::FromGen(link, ToCtx::Decline(Decline { id: ID, issued, instance, reason }))
+    Input::FromGen(link, ToCtx::Decline(Decline { id: ID, epoch, instance, reason }))
 }
 
 fn ready(part: Part) -> Input {
@@ -159,8 +159,8 @@ struct Rank {
 
 impl Rank {
     fn seated(rank: u32, size: u32) -> Self {
-        let seat = Seat { instance: OURS, rank, size };
-        let core = Core::new(Setup { seat, max_requests: 2, max_parked: 2, history: 2 });
+        let rank_id = RankId { instance: OURS, rank, size };
+        let core = Core::new(CoreConfig { rank_id, max_requests: 2, max_parked: 2, history: 2 });
         Self { core, outputs: Vec::new() }
     }
 
@@ -233,7 +233,7 @@ impl Rank {
     }
 
     fn pulling(self, links: &[Link]) -> Self {
-        let located = Input::Located { attempt: FIRST, links: links.into() };
+        let located = Input::Located { attempt: FIRST, team: Vec::from(links).into() };
         self.gated().after([Input::Writable(FIRST), located])
     }
 

@@ -7,7 +7,7 @@ fn copying(link: Link) -> Rank {
 
 #[test]
 fn a_mapped_receive_asks_copies_and_waits_for_the_seal() {
-    let located = || Input::Located { attempt: FIRST, links: vec![MAPPED] };
+    let located = || Input::Located { attempt: FIRST, team: vec![MAPPED].into() };
     let mut rank = Rank::alone().gated();
     for (awaited, input, words) in [
         ("its readiness event", located(), "stale"),
@@ -55,7 +55,7 @@ fn giving_up_before_asking_declines_the_ticket() {
     let locating = || Rank::alone().gated().after([Input::Writable(FIRST)]);
     Rank::alone().gated().expect(cancel(), "decline:cancelled -deadline =cancelled+lease");
     locating().expect(unreachable, "-deadline =unreachable+lease");
-    let nobody = Input::Located { attempt: FIRST, links: Vec::new() };
+    let nobody = Input::Located { attempt: FIRST, team: Vec::new().into() };
     locating().expect(nobody, "decline:protocol -deadline =protocol+lease");
     Rank::alone().expect(Input::Decline(Ticket::new("ctx:1", ID)), "decline:declined");
 }

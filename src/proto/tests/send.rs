@@ -78,11 +78,11 @@ fn the_order_of_asks_leaves_no_trace() {
 
 #[test]
 fn the_first_team_to_ask_claims_the_send() {
-    let other_team = Seat { instance: 0xC, rank: 1, size: 2 };
+    let other_team = RankId { instance: 0xC, rank: 1, size: 2 };
     Rank::alone()
         .sending()
         .expect(ask(MAPPED, asking(0, 2)), "open1")
-        .expect(ask(STREAM, Ask { seat: other_team, ..asking(1, 2) }), "revoke2:duplicate_id")
+        .expect(ask(STREAM, Ask { rank_id: other_team, ..asking(1, 2) }), "revoke2:duplicate_id")
         .expect(ask(STREAM, asking(1, 3)), "revoke2:duplicate_id")
         .expect(ask(STREAM, asking(0, 2)), "revoke2:duplicate_id")
         .expect(ask(MAPPED, Ask { attempt: FIRST, ..asking(1, 2) }), "revoke1:duplicate_id")

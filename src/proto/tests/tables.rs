@@ -87,7 +87,7 @@ fn the_table_of_a_receive_is_true() {
     ];
     let rows: [Row; 5] = [
         ("blocks are ready", |_| Input::Writable(FIRST)),
-        ("links are ready", |link| Input::Located { attempt: FIRST, links: vec![link] }),
+        ("links are ready", |link| Input::Located { attempt: FIRST, team: vec![link].into() }),
         ("`Offer` of all", whole_offer),
         ("`Sealed`", |link| sealed(link, DIGEST)),
         ("`Revoke`", revoked),

@@ -1,12 +1,12 @@
 use super::*;
 
-fn issued(ctx: &Rank) -> Option<Issue> {
-    ctx.core.ticket("ctx:1".into(), ID).issued
+fn epoch(ctx: &Rank) -> Option<TicketEpoch> {
+    ctx.core.ticket("ctx:1".into(), ID).epoch
 }
 
 /// What ctx would answer to an ask with this ticket.
-fn answer(ctx: &Rank, issued: Option<Issue>) -> String {
-    ctx.clone().step(ask(MAPPED, Ask { issued, ..asking(0, 1) }))
+fn answer(ctx: &Rank, epoch: Option<TicketEpoch>) -> String {
+    ctx.clone().step(ask(MAPPED, Ask { epoch, ..asking(0, 1) }))
 }
 
 const STALE: &str = "revoke1:stale_ticket";
@@ -14,12 +14,12 @@ const STALE: &str = "revoke1:stale_ticket";
 #[test]
 fn a_ticket_names_the_first_send_to_end_after_it() {
     let mut ctx = Rank::alone();
-    let first = issued(&ctx);
+    let first = epoch(&ctx);
     assert_eq!(answer(&ctx, first), "");
     ctx.send(ID);
     assert_eq!(answer(&ctx, first), "open1");
     ctx.step(cancel());
-    let second = issued(&ctx);
+    let second = epoch(&ctx);
     assert_eq!([first, second, None].map(|it| answer(&ctx, it)), [STALE, "", ""]);
     ctx.expect(decline(MAPPED, THEIRS, first), "stale").send(ID);
     assert_eq!([first, second, None].map(|it| answer(&ctx, it)), [STALE, "open1", "open1"]);
@@ -27,18 +27,21 @@ fn a_ticket_names_the_first_send_to_end_after_it() {
 
 #[test]
 fn an_ended_receive_makes_no_ticket_stale() {
-    let before = issued(&Rank::alone());
-    assert_eq!(issued(&Rank::alone().gated().after([cancel()])), before);
+    let before = epoch(&Rank::alone());
+    assert_eq!(epoch(&Rank::alone().gated().after([cancel()])), before);
 }
 
 #[test]
 fn another_instance_s_ticket_is_stale() {
-    assert_eq!(answer(&Rank::alone().sending(), Some(Issue { instance: 0xC, stamp: 0 })), STALE);
+    assert_eq!(
+        answer(&Rank::alone().sending(), Some(TicketEpoch { instance: 0xC, stamp: 0 })),
+        STALE
+    );
 }
 
 #[test]
 fn a_ticket_older_than_the_history_is_stale() {
-    let stamped = |stamp| Some(Issue { instance: OURS, stamp });
+    let stamped = |stamp| Some(TicketEpoch { instance: OURS, stamp });
     let stale_below = |ids: &[RequestId]| {
         let ctx = Rank::alone().after(ids.iter().map(|&id| Input::Reject(id)));
         (0..9).find(|&stamp| answer(&ctx, stamped(stamp)) != STALE).unwrap()
@@ -52,12 +55,12 @@ fn a_ticket_older_than_the_history_is_stale() {
 #[test]
 fn a_closing_send_answers_with_its_error() {
     let ctx = Rank::seated(1, 2).sending().after([cancel()]);
-    assert_eq!(answer(&ctx, issued(&ctx)), "revoke1:cancelled");
+    assert_eq!(answer(&ctx, epoch(&ctx)), "revoke1:cancelled");
 }
 
 #[test]
 fn a_ticket_from_a_rank_that_has_tallied_waits_for_this_one() {
-    let ahead = |stamp| Ask { issued: Some(Issue { instance: OURS, stamp }), ..asking(0, 1) };
+    let ahead = |stamp| Ask { epoch: Some(TicketEpoch { instance: OURS, stamp }), ..asking(0, 1) };
     let mut ctx = Rank::seated(1, 2).sending().after([cancel(), ask(MAPPED, ahead(1))]);
     ctx.expect(Input::Tally(vec![ctx.core.ballot(); 2]), "-deadline =cancelled+lease");
     assert_eq!(ctx.send(ID), "+deadline open1");

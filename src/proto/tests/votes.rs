@@ -128,8 +128,8 @@ fn a_submission_after_the_last_ballot_fails_too() {
 
 #[test]
 fn a_missed_send_makes_a_parked_ask_stale() {
-    let issued = Some(Issue { instance: OURS, stamp: 0 });
-    let late = Rank::seated(1, 2).after([ask(MAPPED, Ask { issued, ..asking(0, 1) })]);
+    let epoch = Some(TicketEpoch { instance: OURS, stamp: 0 });
+    let late = Rank::seated(1, 2).after([ask(MAPPED, Ask { epoch, ..asking(0, 1) })]);
     let mut team = [Rank::seated(0, 2).sending().after([deadline()]), late];
     round(&mut team);
     assert_eq!(round(&mut team)[1], "revoke1:stale_ticket");

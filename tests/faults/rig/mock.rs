@@ -10,7 +10,7 @@ use kvferry::internals::wire::{self, Greeting, Member, Purpose, Terms};
 
 use super::*;
 
-const SEAT: Seat = Seat { instance: 7, rank: 0, size: 1 };
+const SEAT: RankId = RankId { instance: 7, rank: 0, size: 1 };
 
 pub fn read_frame(socket: &mut impl Read) -> std::io::Result<Frame> {
     let mut length = [0; wire::LENGTH_BYTES];
@@ -91,15 +91,15 @@ impl Mock {
         }
     }
 
-    pub fn terms(card: Vec<u8>) -> Terms {
-        Terms { card, checksums: false, preferred_chunk: 1 << 18, largest_chunk: 1 << 18 }
+    pub fn terms(connect_info: Vec<u8>) -> Terms {
+        Terms { connect_info, checksums: false, preferred_chunk: 1 << 18, largest_chunk: 1 << 18 }
     }
 
     /// What a gen rank with this ctx rank's own layout says first.
     pub fn binding(ctx: &Rank) -> Frame {
         let layout = ctx.pool().layout();
-        let legs = route(layout, 0, 1, &[layout]).unwrap().remove(0);
-        Frame::Bind { rank: 0, layout: Arc::new(layout.clone()), legs }
+        let routes = route(layout, 0, 1, &[layout]).unwrap().remove(0);
+        Frame::Bind { rank: 0, layout: Arc::new(layout.clone()), routes }
     }
 
     /// A gen rank with a `tcp` link to this one.
@@ -118,8 +118,8 @@ impl Mock {
         Frame::ToCtx(ToCtx::Ask(Ask {
             id,
             attempt: Attempt(attempt),
-            issued: None,
-            seat: SEAT,
+            epoch: None,
+            rank_id: SEAT,
             want,
         }))
     }
@@ -139,12 +139,12 @@ impl Mock {
     }
 
     /// A ctx rank with this gen rank's own layout, which has accepted its first back end.
-    pub fn as_ctx(listener: &TcpListener, decode: &Rank, card: Vec<u8>) -> Self {
+    pub fn as_ctx(listener: &TcpListener, decode: &Rank, connect_info: Vec<u8>) -> Self {
         let mut mock = Self::discovered(listener);
         mock.say(Frame::Directory(Arc::new(vec![Self::member(listener, decode)])));
         assert!(matches!(mock.hear(), Frame::Bind { .. }));
         assert!(matches!(mock.hear(), Frame::Propose { .. }));
-        mock.say(Frame::Accept(Self::terms(card)));
+        mock.say(Frame::Accept(Self::terms(connect_info)));
         assert!(matches!(mock.hear(), Frame::Commit { .. }));
         mock
     }

@@ -8,7 +8,7 @@ use std::net::{Ipv4Addr, TcpListener};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
-pub use kvferry::internals::proto::{Ask, Attempt, Offer, Part, Seat, ToCtx, ToGen, Want};
+pub use kvferry::internals::proto::{Ask, Attempt, Offer, Part, RankId, ToCtx, ToGen, Want};
 pub use kvferry::internals::wire::Frame;
 pub use kvferry::*;
 pub use mock::Mock;

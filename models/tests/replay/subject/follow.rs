@@ -104,20 +104,20 @@ impl Subject {
                     Timer::Forget(id, link) => Timer::Forget(id, self.peers.rename(link)),
                     timer => timer,
                 };
-                self.hub.update(|state| state.ring(timer));
+                self.shared.update(|state| state.ring(timer));
             }
             Input::Tally(ballots) => {
                 self.seen.insert(Seen::Tallied);
                 if act == Act::Round {
-                    let ours = self.hub.read(|state| state.core().ballot());
+                    let ours = self.shared.read(|state| state.core().ballot());
                     let cast = &ballots[usize::from(cache::seat_of(&self.scenario, self.rank))];
                     assert_eq!(likeness::ballot(ours), likeness::ballot(cast.clone()));
                 }
-                self.hub.step(input.clone());
+                self.shared.step(input.clone());
             }
             Input::Stop(_) => {
                 self.seen.insert(Seen::Stopped);
-                self.hub.step(input.clone());
+                self.shared.step(input.clone());
             }
         }
         self.owed.inputs.push(input);
@@ -151,7 +151,7 @@ impl Subject {
         if std::mem::take(&mut engine.copying) {
             let both = self.scenario.checksums && (self.side == Side::Gen || flow.link.streamed);
             self.copier.end(engine.place, verdict, both && !engine.failed);
-            self.hub.wake_driver();
+            self.shared.wake_driver();
         }
     }
 

@@ -9,8 +9,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use kvferry::internals::backend::Label;
-use kvferry::internals::hub::Hub;
 use kvferry::internals::proto::{Attempt, Decline, Finished, Flow, Input};
+use kvferry::internals::shared::Shared;
 use kvferry::internals::wire::Frame;
 use kvferry::{Backend, Config, Memory, Pool, Side, Transceiver};
 use kvferry_models::{Lease, Scenario};
@@ -84,7 +84,7 @@ pub struct Subject {
     scenario: Scenario,
     rank: u8,
     side: Side,
-    hub: Arc<Hub>,
+    shared: Arc<Shared>,
     peers: Peers,
     copier: Scripted,
     caller: Caller,
@@ -107,18 +107,19 @@ impl Subject {
         config.backends = vec![Backend::Shm, Backend::Tcp];
         config.max_requests = usize::from(scenario.blocks) + 1;
         config.max_unclaimed_asks = scenario.capacity;
-        let (copier, seat) = (Scripted::new(&pool, side), peers::seat(&scenario, rank));
-        let (transceiver, hub) =
-            Transceiver::scripted(&pool, config, seat, Box::new(copier.clone())).unwrap();
-        hub.update(|state| state.journal = Some(Vec::new()));
-        let (peers, caller) = (Peers::new(scenario, rank, hub.clone()), Caller::new(transceiver));
+        let (copier, rank_id) = (Scripted::new(&pool, side), peers::rank_id(&scenario, rank));
+        let (transceiver, shared) =
+            Transceiver::scripted(&pool, config, rank_id, Box::new(copier.clone())).unwrap();
+        shared.update(|state| state.journal = Some(Vec::new()));
+        let (peers, caller) =
+            (Peers::new(scenario, rank, shared.clone()), Caller::new(transceiver));
         let (engines, owed, lent, dead, seen) = Default::default();
         let contents = Contents::new(scenario);
         Self {
             scenario,
             rank,
             side,
-            hub,
+            shared,
             peers,
             copier,
             caller,
@@ -132,7 +133,7 @@ impl Subject {
     }
 
     fn take_journal(&self) -> Vec<Input> {
-        self.hub.update(|state| state.journal.replace(Vec::new())).unwrap()
+        self.shared.update(|state| state.journal.replace(Vec::new())).unwrap()
     }
 
     /// Waits until the product has done what it owes, and requires that it has done no more.
@@ -209,7 +210,7 @@ impl Drop for Subject {
     fn drop(&mut self) {
         self.peers.leave();
         self.copier.close();
-        self.hub.wake_driver();
+        self.shared.wake_driver();
         self.caller.abandon_all();
         // A faulty driver may never end, so it is waited for on another thread.
         let transceiver = self.caller.transceiver.clone();

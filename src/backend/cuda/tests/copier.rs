@@ -62,8 +62,8 @@ fn random_tiles_match_the_host() {
 fn tiles_of_extreme_shapes_match_the_host() {
     let mut driver = Driver::new(0.5);
     let shapes = [(1, 2 * MAX_SPANS + 5, 2, 16), (2 * MAX_LANES + 5, 3, 2, 32), (1, 1, 1, 1 << 20)];
-    for (seed, (lanes, spans, block, widest)) in (0..24).zip(shapes.into_iter().cycle()) {
-        let case = Case::shaped(seed, lanes, spans, block, widest);
+    for (seed, (copies, spans, block, widest)) in (0..24).zip(shapes.into_iter().cycle()) {
+        let case = Case::shaped(seed, copies, spans, block, widest);
         let arenas = [(); 2].map(|()| gpu().allocate(case.arena_bytes as u64).unwrap());
         let addresses = arenas.each_ref().map(Allocation::address);
         check(&mut driver, &case, addresses, &format!("seed {seed}"));
@@ -76,7 +76,7 @@ fn tiles_of_extreme_shapes_match_the_host() {
 #[ignore = "needs a GPU"]
 fn more_jobs_than_there_is_room_for_end_in_order() {
     let cases = [(1, 2), (20, 9), (1, MAX_SPANS + 9)];
-    let cases = cases.map(|(lanes, spans)| Case::shaped(spans as u64, lanes, spans, 1, 8));
+    let cases = cases.map(|(copies, spans)| Case::shaped(spans as u64, copies, spans, 1, 8));
     let jobs = cases.each_ref().map(|case| {
         let expected = expected(case);
         let src = on_device(&expected.src);
@@ -105,7 +105,7 @@ fn exchange_packs_and_unpacks_through_ordinary_host_memory() {
             End::Dst => [paged.address(), dst.as_mut_ptr() as u64],
         };
         let tile = case.at(arenas[0], arenas[1]);
-        let array = tile.cell(end, &tile.lanes()[0], &tile.spans()[0]).address;
+        let array = tile.cell(end, &tile.copies()[0], &tile.spans()[0]).address;
         // SAFETY: a case lies inside its arenas.
         unsafe { gpu().exchange(tile, end, array) }.unwrap();
         let landed = if end == End::Src { read(paged.address(), dst.len()) } else { dst };

@@ -4,7 +4,7 @@ use cudarc::driver::sys;
 
 use super::tiles::contiguous;
 use super::*;
-use crate::backend::cuda::card::Card;
+use crate::backend::cuda::connect_info::CudaConnectInfo;
 
 const MIB: u64 = 1 << 20;
 
@@ -33,38 +33,42 @@ fn check_regions(bases: &[u64]) {
     }
 }
 
-fn refusal(card: &[u8], sizes: &[u64]) -> Cause {
-    gpu().import(card, sizes).err().expect("the card was accepted").cause()
+fn refusal(connect_info: &[u8], sizes: &[u64]) -> Cause {
+    gpu().import(connect_info, sizes).err().expect("the connect info was accepted").cause()
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn another_process_reads_exported_regions() {
-    let Some(card) = child_input() else { return in_child(exported().0.card()) };
-    let [first, second] = [(); 2].map(|()| gpu().import(&card, &SIZES).unwrap());
+    let Some(connect_info) = child_input() else { return in_child(exported().0.connect_info()) };
+    let [first, second] = [(); 2].map(|()| gpu().import(&connect_info, &SIZES).unwrap());
     drop(first);
     check_regions(second.bases());
     drop(second);
-    check_regions(gpu().import(&card, &SIZES).unwrap().bases());
+    check_regions(gpu().import(&connect_info, &SIZES).unwrap().bases());
 
-    let altered = |alter: fn(&mut Card)| {
-        let mut card: Card = postcard::from_bytes(&card).unwrap();
-        alter(&mut card);
-        refusal(&card.encode().unwrap(), &SIZES)
+    let altered = |alter: fn(&mut CudaConnectInfo)| {
+        let mut connect_info: CudaConnectInfo = postcard::from_bytes(&connect_info).unwrap();
+        alter(&mut connect_info);
+        refusal(&connect_info.encode().unwrap(), &SIZES)
     };
-    assert_eq!(altered(|card| card.regions[1].offset += 1), Cause::Protocol);
-    assert_eq!(altered(|card| card.regions[1].offset = u64::MAX), Cause::Protocol);
-    assert_eq!(altered(|card| card.regions[2].handle = Default::default()), Cause::Unavailable);
+    assert_eq!(altered(|connect_info| connect_info.regions[1].offset += 1), Cause::Protocol);
+    assert_eq!(altered(|connect_info| connect_info.regions[1].offset = u64::MAX), Cause::Protocol);
+    assert_eq!(
+        altered(|connect_info| connect_info.regions[2].handle = Default::default()),
+        Cause::Unavailable
+    );
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn a_mapping_in_the_same_process_keeps_the_owner() {
     let (export, owner) = exported();
-    let (card, mapping) = (export.card().to_vec(), gpu().import(export.card(), &SIZES).unwrap());
-    assert_eq!(refusal(&card, &[4097, 1, 1]), Cause::Protocol);
+    let (connect_info, mapping) =
+        (export.connect_info().to_vec(), gpu().import(export.connect_info(), &SIZES).unwrap());
+    assert_eq!(refusal(&connect_info, &[4097, 1, 1]), Cause::Protocol);
     drop(export);
-    assert_eq!(refusal(&card, &SIZES), Cause::Unavailable);
+    assert_eq!(refusal(&connect_info, &SIZES), Cause::Unavailable);
     assert_eq!(owner.strong_count(), 1);
     check_regions(mapping.bases());
     drop(mapping);

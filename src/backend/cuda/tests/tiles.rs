@@ -3,15 +3,17 @@
 use fastrand::Rng;
 
 use crate::Cause;
-use crate::backend::cuda::step::{self, Cursor, MAX_DESCRIPTION, MAX_LANES, MAX_SPANS, Step};
-use crate::layout::{End, Lane, Place, Span, Tile};
+use crate::backend::cuda::step::{
+    self, KernelStep, MAX_DESCRIPTION, MAX_LANES, MAX_SPANS, TileCursor,
+};
+use crate::layout::{End, HeadCopy, Place, Span, Tile};
 
 const GUARD: u64 = 256;
 
 /// A tile whose addresses are offsets into two arenas, with gaps all round its rows.
 #[derive(Debug)]
 pub struct Case {
-    lanes: Vec<Lane>,
+    copies: Vec<HeadCopy>,
     spans: Vec<Span>,
     pub packed: Option<(End, u64)>,
     pub arena_bytes: usize,
@@ -20,25 +22,25 @@ pub struct Case {
 impl Case {
     pub fn random(seed: u64) -> Self {
         let mut rng = Rng::with_seed(seed);
-        let (lanes, spans, block, widest) = match rng.u8(..5) {
+        let (copies, spans, block, widest) = match rng.u8(..5) {
             0 => (1, 1, 2, 70_000),
             1 => (rng.usize(1..40), rng.usize(1..6), 4, 300),
             2 => (1, rng.usize(1..400), 3, 300),
             3 => (rng.usize(1..4), rng.usize(1..20), 70, 20),
             _ => (rng.usize(1..4), rng.usize(1..8), 16, 1200),
         };
-        Self::shaped(seed, lanes, spans, block, widest)
+        Self::shaped(seed, copies, spans, block, widest)
     }
 
     /// Blocks have `block` tokens, and rows have up to about `widest` bytes.
-    pub fn shaped(seed: u64, lanes: usize, spans: usize, block: u32, widest: u32) -> Self {
+    pub fn shaped(seed: u64, copies: usize, spans: usize, block: u32, widest: u32) -> Self {
         let mut rng = Rng::with_seed(!seed);
         let align =
             rng.choice([1, 2, 4, 8, 16, 16, 16, 256]).unwrap().min(widest.next_power_of_two());
         // The tile leaves out the batch's first span.
         let spans = random_spans(&mut rng, spans + 1, block);
         let mut ends = [GUARD; 2];
-        let lane = |number| {
+        let head_copy = |number| {
             let (heads, head_bytes) = (rng.u32(1..=5), rng.u32(1..=widest).next_multiple_of(align));
             let [src, dst] = ends.each_mut().map(|end| {
                 let mut gap = || u64::from(align * rng.u32(0..2));
@@ -50,21 +52,21 @@ impl Case {
                 *end = address + block * spans.len() as u64;
                 Place { address, block, head, token }
             });
-            Lane { src, dst, heads, head_bytes, number, token_major: rng.bool() }
+            HeadCopy { src, dst, heads, head_bytes, number, token_major: rng.bool() }
         };
-        let lanes = (7..).take(lanes).map(lane).collect();
+        let copies = (7..).take(copies).map(head_copy).collect();
         let packed = rng.choice([None, None, Some(End::Src), Some(End::Dst)]).unwrap();
         let packed = packed.map(|end| (end, u64::from(align * rng.u32(0..2))));
-        Self { lanes, spans, packed, arena_bytes: (ends[0].max(ends[1]) + 2 * GUARD) as usize }
+        Self { copies, spans, packed, arena_bytes: (ends[0].max(ends[1]) + 2 * GUARD) as usize }
     }
 
     pub fn at(&self, src: u64, dst: u64) -> Tile {
-        let mut lanes = self.lanes.clone();
-        for lane in &mut lanes {
-            lane.src.address += src;
-            lane.dst.address += dst;
+        let mut copies = self.copies.clone();
+        for head_copy in &mut copies {
+            head_copy.src.address += src;
+            head_copy.dst.address += dst;
         }
-        let mut tile = Tile::new(lanes, self.spans.clone().into(), 1..self.spans.len());
+        let mut tile = Tile::new(copies, self.spans.clone().into(), 1..self.spans.len());
         if let Some((end, offset)) = self.packed {
             tile.pack(end, GUARD + offset + if end == End::Src { src } else { dst });
         }
@@ -100,7 +102,7 @@ fn random_spans(rng: &mut Rng, count: usize, block: u32) -> Vec<Span> {
 pub fn contiguous(src: u64, dst: u64, tokens: u32, head_bytes: u32) -> Tile {
     let place = |address| Place { address, block: 0, head: 0, token: head_bytes.into() };
     let (src, dst) = (place(src), place(dst));
-    let lane = Lane { src, dst, heads: 1, head_bytes, number: 0, token_major: false };
+    let head_copy = HeadCopy { src, dst, heads: 1, head_bytes, number: 0, token_major: false };
     let span = Span {
         src_block: 0,
         dst_block: 0,
@@ -110,17 +112,18 @@ pub fn contiguous(src: u64, dst: u64, tokens: u32, head_bytes: u32) -> Tile {
         position: 0,
         before: 0,
     };
-    Tile::new(vec![lane], vec![span].into(), 0..1)
+    Tile::new(vec![head_copy], vec![span].into(), 0..1)
 }
 
 #[test]
 fn a_description_stays_inside_the_room_that_it_asks_for() {
     let shapes =
         [(1, 1, 1), (8, 9, 1), (10, 10, 1), (10, 11, 1), (MAX_LANES + 1, MAX_SPANS + 1, 4)];
-    for (seed, (lanes, spans, steps)) in (0..40).zip(shapes.into_iter().cycle()) {
-        let tile = Case::shaped(seed, lanes, spans, 1, 1).at(0, 0);
-        let at = |cursor| Step::at(&tile, cursor, false);
-        let all = || std::iter::successors(Some(at(Cursor::default())), |step| step.next.map(at));
+    for (seed, (copies, spans, steps)) in (0..40).zip(shapes.into_iter().cycle()) {
+        let tile = Case::shaped(seed, copies, spans, 1, 1).at(0, 0);
+        let at = |cursor| KernelStep::at(&tile, cursor, false);
+        let all =
+            || std::iter::successors(Some(at(TileCursor::default())), |step| step.next.map(at));
         assert_eq!(all().count(), steps);
         for step in all() {
             let asked = step.room() as usize;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::rig::*;
 use crate::Cause;
-use crate::backend::ucx::card::Card;
+use crate::backend::ucx::connect_info::UcxConnectInfo;
 use crate::backend::ucx::inbox::{CHUNK_MESSAGE, MAX_HELD, header};
 use crate::backend::ucx::request::Request;
 use crate::backend::ucx::sys::*;
@@ -51,7 +51,7 @@ fn drops_a_third_partys_chunks(transport: Transport) {
     let mut from = pattern(1000);
     let mut rig = Rig::new(transport);
     let [sender, receiver, third] = [(); 3].map(|()| rig.worker.half_link().unwrap());
-    let cards = [sender.card(), receiver.card()];
+    let cards = [sender.connect_info(), receiver.connect_info()];
     let mut ends =
         [End::join(sender, &cards[1]), End::join(receiver, &cards[0]), End::join(third, &cards[1])];
     ends[2].send(5, runs(&mut from, 1000));
@@ -120,10 +120,10 @@ fn survives_cards_that_lead_nowhere(transport: Transport) {
     let mut from = pattern(10);
     let mut rig = Rig::new(transport);
     let half = rig.worker.half_link().unwrap();
-    let own = half.card();
+    let own = half.connect_info();
     assert_eq!(half.join(&own).err().unwrap().cause(), Cause::Protocol);
 
-    // The card's worker is gone by now, which UCX may notice at once or later.
+    // The connect info's worker is gone by now, which UCX may notice at once or later.
     let half = rig.worker.half_link().unwrap();
     match half.connect(&own) {
         Err(why) => assert_eq!(why.cause(), Cause::Unreachable),
@@ -141,12 +141,13 @@ fn survives_cards_that_lead_nowhere(transport: Transport) {
 
 #[test]
 fn a_damaged_card_is_refused() {
-    let good = Card { token: 9, address: pattern(40) }.encode();
-    let card = Card::decode(&good).unwrap();
-    assert_eq!((card.token, card.address), (9, pattern(40)));
+    let good = UcxConnectInfo { token: 9, address: pattern(40) }.encode();
+    let connect_info = UcxConnectInfo::decode(&good).unwrap();
+    assert_eq!((connect_info.token, connect_info.address), (9, pattern(40)));
 
-    let refused = |bytes: &[u8]| Card::decode(bytes).is_err_and(|e| e.cause() == Cause::Protocol);
-    assert!(refused(&Card { token: 9, address: Vec::new() }.encode()));
+    let refused =
+        |bytes: &[u8]| UcxConnectInfo::decode(bytes).is_err_and(|e| e.cause() == Cause::Protocol);
+    assert!(refused(&UcxConnectInfo { token: 9, address: Vec::new() }.encode()));
     for at in 0..good.len() {
         let mut flipped = good.clone();
         flipped[at] ^= 1;

@@ -138,16 +138,17 @@ fn survives_a_cut_while_connecting(transport: Transport) {
     for seed in 0..100 {
         let mut random = fastrand::Rng::with_seed(seed);
         let [first, second] = [(); 2].map(|()| rig.worker.half_link().unwrap());
-        let (card, ports) = (first.card(), [first.port.clone(), second.port.clone()]);
+        let (connect_info, ports) =
+            (first.connect_info(), [first.port.clone(), second.port.clone()]);
         let mut stir = || {
             for _ in 0..random.usize(..6) {
                 ports[random.usize(..2)].progress();
                 std::thread::sleep(Duration::from_micros(50));
             }
         };
-        let sender = End::join(first, &second.card());
+        let sender = End::join(first, &second.connect_info());
         stir();
-        let mut ends = [sender, End::join(second, &card)];
+        let mut ends = [sender, End::join(second, &connect_info)];
         stir();
         ends[0].send(0, runs(&mut from, 1000));
         if seed % 10 == 0 {

@@ -60,8 +60,8 @@ pub struct End {
 }
 
 impl End {
-    pub fn join(half: HalfLink, card: &[u8]) -> Self {
-        Self { carrier: half.connect(card).unwrap(), events: Vec::new() }
+    pub fn join(half: HalfLink, connect_info: &[u8]) -> Self {
+        Self { carrier: half.connect(connect_info).unwrap(), events: Vec::new() }
     }
 
     /// Sends chunk `job`. Tests declare their memory before their ends, so that it outlives them.
@@ -129,7 +129,7 @@ impl Rig {
     /// Ctx's end and gen's end of a new link.
     pub fn link(&self) -> [End; 2] {
         let [first, second] = [(); 2].map(|()| self.worker.half_link().unwrap());
-        let cards = [first.card(), second.card()];
+        let cards = [first.connect_info(), second.connect_info()];
         [End::join(first, &cards[1]), End::join(second, &cards[0])]
     }
 

@@ -79,8 +79,8 @@ fn join(rig: &Rig, mut line: UnixStream) -> [End; 1] {
         theirs
     };
     let half = rig.worker.half_link().unwrap();
-    let card = swap(&half.card());
-    let end = End::join(half, &card);
+    let connect_info = swap(&half.connect_info());
+    let end = End::join(half, &connect_info);
     swap(b"joined");
     [end]
 }

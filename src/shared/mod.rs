@@ -4,7 +4,7 @@
 //! output is queued for the driver.
 #![forbid(unsafe_code)]
 
-mod mail;
+mod driver_queue;
 #[cfg(all(test, kvferry_loom))]
 mod races;
 mod state;
@@ -15,14 +15,14 @@ use std::sync::atomic::Ordering;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-pub use mail::{InFlight, Report, Work};
+pub use driver_queue::{DriverCommand, DriverEvent, InFlight};
 pub use state::{Ending, State};
 
 use crate::Config;
-use crate::proto::{Input, Seat};
+use crate::proto::{Input, RankId};
 use crate::sync::{AtomicBool, AtomicU64, Condvar, Mutex, MutexGuard, yield_now};
 
-pub struct Hub {
+pub struct Shared {
     state: Mutex<State>,
     changed: Condvar,
     /// Hints for spinning threads, which spare them the lock. Nothing depends on them.
@@ -32,11 +32,11 @@ pub struct Hub {
     spin: Duration,
 }
 
-impl Hub {
+impl Shared {
     /// `driver` is woken when work is queued after [`rest`](Self::rest) has returned true.
-    pub fn new(seat: Seat, config: &Config, driver: Waker) -> Self {
+    pub fn new(rank_id: RankId, config: &Config, driver: Waker) -> Self {
         Self {
-            state: Mutex::new(State::new(seat, config)),
+            state: Mutex::new(State::new(rank_id, config)),
             changed: Condvar::new(),
             news: AtomicU64::new(0),
             has_work: AtomicBool::new(false),
@@ -119,7 +119,7 @@ impl Hub {
     }
 
     /// For the driver: applies its reports, and takes all queued work.
-    pub fn exchange(&self, reports: &mut Vec<Report>) -> Vec<Work> {
+    pub fn exchange(&self, reports: &mut Vec<DriverEvent>) -> Vec<DriverCommand> {
         self.update(|state| {
             state.driver_asleep = false;
             reports.drain(..).for_each(|report| state.hear(report));

@@ -9,12 +9,12 @@ const CHECKSUM_BYTES: usize = 32;
 
 /// On the wire: the token, the address, and a checksum of both. UCX parses an address without
 /// knowing its length, so a damaged one must never reach it.
-pub struct Card {
+pub struct UcxConnectInfo {
     pub token: u64,
     pub address: Vec<u8>,
 }
 
-impl Card {
+impl UcxConnectInfo {
     pub fn encode(&self) -> Vec<u8> {
         let mut bytes = [&self.token.to_le_bytes()[..], &self.address].concat();
         bytes.extend(Sha256::digest(&bytes));
@@ -31,6 +31,6 @@ impl Card {
                 token: u64::from_le_bytes(*token),
                 address: address.to_vec(),
             })
-            .ok_or_else(|| error!(Protocol, "the peer's UCX card is damaged"))
+            .ok_or_else(|| error!(Protocol, "the peer's UCX connect info is damaged"))
     }
 }

@@ -8,7 +8,7 @@ use crate::observe::{Metrics, RequestStatus, Status};
 
 impl State {
     fn quarantined(&self) -> impl Iterator<Item = (u32, u32)> {
-        self.core.quarantined().flat_map(|lease| &lease.0).flat_map(|hold| hold.blocks())
+        self.core.quarantined().flat_map(|lease| &lease.0).flat_map(|set| set.blocks())
     }
 
     pub fn status(&self) -> Status {

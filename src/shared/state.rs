@@ -7,14 +7,14 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use super::{InFlight, Report, Work};
+use super::{DriverCommand, DriverEvent, InFlight};
 use crate::config::FOREVER;
 use crate::limits::TICKET_HISTORY;
 use crate::observe::{LinkStatus, Metrics, Shipment};
-use crate::pool::Hold;
+use crate::pool::BlockSet;
 use crate::proto::{
-    Attempt, Aux, Core, Finished, Input, Output, RequestId, Seat, Setup, Side, Stage, Submission,
-    Timer,
+    Attempt, Aux, Core, CoreConfig, Finished, Input, Output, RankId, RequestId, Side, Stage,
+    Submission, Timer,
 };
 use crate::{Cause, Config, Error, Readiness, Result};
 
@@ -23,7 +23,7 @@ use crate::{Cause, Config, Error, Readiness, Result};
 pub struct Ending {
     pub result: Result<Option<Arc<Aux>>>,
     /// Absent if the blocks are in quarantine.
-    pub(crate) hold: Option<Arc<Hold>>,
+    pub(crate) set: Option<Arc<BlockSet>>,
     pub shipments: Vec<Shipment>,
 }
 
@@ -54,7 +54,7 @@ pub struct State {
     events: u64,
     default_timeout: Duration,
     drain_timeout: Duration,
-    pub(super) work: Vec<Work>,
+    pub(super) work: Vec<DriverCommand>,
     pub(super) woken: Vec<Waker>,
     /// To be dropped outside the lock: a waker may be the last owner of a task that holds handles.
     pub(super) discarded: Vec<Waker>,
@@ -66,10 +66,15 @@ pub struct State {
 }
 
 impl State {
-    pub(super) fn new(seat: Seat, config: &Config) -> Self {
+    pub(super) fn new(rank_id: RankId, config: &Config) -> Self {
         let (max_requests, max_parked) = (config.max_requests, config.max_unclaimed_asks);
         Self {
-            core: Core::new(Setup { seat, max_requests, max_parked, history: TICKET_HISTORY }),
+            core: Core::new(CoreConfig {
+                rank_id,
+                max_requests,
+                max_parked,
+                history: TICKET_HISTORY,
+            }),
             slots: HashMap::new(),
             unreported: Default::default(),
             awaited: BTreeSet::new(),
@@ -101,12 +106,12 @@ impl State {
     pub(crate) fn submit(
         &mut self,
         submission: Submission,
-        hold: Arc<Hold>,
+        set: Arc<BlockSet>,
         timeout: Option<Duration>,
-    ) -> Result<Attempt, (Error, Option<Arc<Hold>>)> {
+    ) -> Result<Attempt, (Error, Option<Arc<BlockSet>>)> {
         let (side, id) = submission.key();
-        let (tokens, mut outputs) = (hold.tokens, Vec::new());
-        let submitted = self.core.submit(submission, InFlight(Some(hold)), &mut outputs);
+        let (tokens, mut outputs) = (set.tokens, Vec::new());
+        let submitted = self.core.submit(submission, InFlight(Some(set)), &mut outputs);
         let attempt = submitted.map_err(|(error, lease)| (error, lease.into_quiet()))?;
         let span = tracing::info_span!("kv_transfer", ?side, id, attempt = attempt.0, tokens);
         let slot = Slot {
@@ -155,7 +160,7 @@ impl State {
         };
         slot.gated |= readiness.is_some();
         if slot.gated {
-            self.work.push(Work::Gate(attempt, readiness, input));
+            self.work.push(DriverCommand::Gate(attempt, readiness, input));
         } else {
             self.step(input);
         }
@@ -164,7 +169,7 @@ impl State {
     /// Fails every request, and tells the driver to end once they have drained.
     pub fn shut_down(&mut self) {
         self.step(Input::Stop(Error::new(Cause::ShutDown, "the transceiver was shut down")));
-        self.work.push(Work::Exit);
+        self.work.push(DriverCommand::Exit);
     }
 
     /// The driver is gone, so no operation will be heard from again.
@@ -176,18 +181,18 @@ impl State {
         self.links.clear();
     }
 
-    pub(super) fn hear(&mut self, report: Report) {
+    pub(super) fn hear(&mut self, report: DriverEvent) {
         match report {
-            Report::Input(input) => self.step(input),
-            Report::Moved(attempt, shipment) => {
+            DriverEvent::Input(input) => self.step(input),
+            DriverEvent::Moved(attempt, shipment) => {
                 if let Some(slot) = self.slots.get_mut(&attempt) {
                     let Shipment { rank, backend, bytes } = shipment;
                     tracing::debug!(parent: &slot.span, rank, %backend, bytes, "moved");
                     slot.shipments.push(shipment);
                 }
             }
-            Report::LinkUp(link, status) => drop(self.links.insert(link, status)),
-            Report::Closed(link, cause) => {
+            DriverEvent::LinkUp(link, status) => drop(self.links.insert(link, status)),
+            DriverEvent::Closed(link, cause) => {
                 self.links.remove(&link);
                 *self.metrics.closed_connections.entry(cause).or_default() += 1;
             }
@@ -199,8 +204,8 @@ impl State {
             match output {
                 Output::Finished(finished) => self.finish(finished),
                 Output::Release(lease) => drop(lease.into_quiet()),
-                Output::Arm(timer) => self.work.push(Work::Arm(timer, self.expiry(timer))),
-                other => self.work.push(Work::Core(other)),
+                Output::Arm(timer) => self.work.push(DriverCommand::Arm(timer, self.expiry(timer))),
+                other => self.work.push(DriverCommand::Core(other)),
             }
         }
     }
@@ -216,7 +221,7 @@ impl State {
     }
 
     fn finish(&mut self, Finished { attempt, side, result, lease, .. }: Finished<InFlight>) {
-        let hold = lease.and_then(InFlight::into_quiet);
+        let set = lease.and_then(InFlight::into_quiet);
         self.events += 1;
         self.awaited.remove(&attempt);
         let Some(slot) = self.slots.get_mut(&attempt) else { return };
@@ -241,7 +246,7 @@ impl State {
         if slot.abandoned {
             self.slots.remove(&attempt);
         } else {
-            slot.ending = Some(Ending { result, hold, shipments });
+            slot.ending = Some(Ending { result, set, shipments });
             self.woken.extend(slot.task.take());
             self.unreported[side as usize].insert(attempt);
         }
@@ -319,7 +324,7 @@ impl State {
 #[cfg(feature = "internals")]
 impl State {
     pub fn ring(&mut self, timer: Timer) {
-        self.work.push(Work::Ring(timer));
+        self.work.push(DriverCommand::Ring(timer));
     }
 
     /// The id of the link whose peer is at this address.

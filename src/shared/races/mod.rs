@@ -8,8 +8,8 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
 use self::rig::{ID, LINK, Outcome, Rig, Setting, explore, outcome};
-use crate::proto::{Ask, Attempt, Input, Seat, Timer, ToCtx};
-use crate::sync::Bell;
+use crate::proto::{Ask, Attempt, Input, RankId, Timer, ToCtx};
+use crate::sync::DriverWaker;
 use crate::{Cause, Readiness, ReceiveFuture, SendRequest, Side, State, Wait};
 
 const ALONE: Setting = Setting { spin: Duration::ZERO, teammates: 0 };
@@ -18,7 +18,7 @@ const ALONE: Setting = Setting { spin: Duration::ZERO, teammates: 0 };
 const LONG: Duration = Duration::from_secs(3600);
 
 fn block_on(mut future: ReceiveFuture) -> Outcome {
-    let bell = Arc::<Bell>::default();
+    let bell = Arc::<DriverWaker>::default();
     let waker = Waker::from(bell.clone());
     loop {
         match Pin::new(&mut future).poll(&mut Context::from_waker(&waker)) {
@@ -50,7 +50,7 @@ fn a_cancel_meets_every_stage() {
 fn completion_against_a_cancel_by_id() {
     explore(ALONE, &[(false, Ok(())), (true, Err(Cause::Cancelled))], |rig| {
         let (receiving, flow) = rig.copying();
-        let ends = rig.meanwhile(move |rig| rig.hub.step(rig.end_copy(flow)));
+        let ends = rig.meanwhile(move |rig| rig.shared.step(rig.end_copy(flow)));
         let cancels = rig.meanwhile(|rig| rig.transceiver.cancel_request(Side::Gen, ID));
         let ended = outcome(receiving.wait());
         ends.join().unwrap();
@@ -63,10 +63,10 @@ fn completion_against_the_deadline_and_the_drain_timeout() {
     let timed_out = Err(Cause::TimedOut);
     explore(ALONE, &[(Ok(()), false), (timed_out, false), (timed_out, true)], |rig| {
         let (receiving, flow) = rig.copying();
-        let ends = rig.meanwhile(move |rig| rig.hub.step(rig.end_copy(flow)));
+        let ends = rig.meanwhile(move |rig| rig.shared.step(rig.end_copy(flow)));
         let expires = rig.meanwhile(move |rig| {
-            rig.hub.step(Input::Expired(Timer::Deadline(flow.attempt)));
-            rig.hub.step(Input::Expired(Timer::Drain(flow.attempt)));
+            rig.shared.step(Input::Expired(Timer::Deadline(flow.attempt)));
+            rig.shared.step(Input::Expired(Timer::Drain(flow.attempt)));
         });
         let ended = receiving.wait();
         let quarantined = ended.as_ref().is_err_and(|failed| failed.is_quarantined());
@@ -142,7 +142,7 @@ fn completion_wakes_a_task_that_has_moved() {
 fn completion_ends_a_spin() {
     explore(Setting { spin: LONG, ..ALONE }, &[Ok(())], |rig| {
         let (receiving, flow) = rig.copying();
-        let ends = rig.meanwhile(move |rig| rig.hub.step(rig.end_copy(flow)));
+        let ends = rig.meanwhile(move |rig| rig.shared.step(rig.end_copy(flow)));
         let ended = outcome(receiving.wait());
         ends.join().map(|()| ended).unwrap()
     });
@@ -152,7 +152,7 @@ fn completion_ends_a_spin() {
 fn a_poll_and_a_handle_both_wake() {
     explore(ALONE, &[vec![], vec![ID]], |rig| {
         let (receiving, flow) = rig.copying();
-        let ends = rig.meanwhile(move |rig| rig.hub.step(rig.end_copy(flow)));
+        let ends = rig.meanwhile(move |rig| rig.shared.step(rig.end_copy(flow)));
         let polls = rig.meanwhile(|rig| rig.transceiver.check_gen_transfer_status(Wait::ALL));
         assert_eq!(outcome(receiving.wait()), Ok(()));
         ends.join().and(polls.join()).unwrap().completed
@@ -163,9 +163,9 @@ fn a_poll_and_a_handle_both_wake() {
 fn an_ask_wakes_a_scheduler() {
     explore(ALONE, &[vec![ID]], |rig| {
         let asks = rig.meanwhile(|rig| {
-            let (seat, want) = (Seat { instance: 1, rank: 0, size: 1 }, Arc::default());
-            let ask = Ask { id: ID, attempt: Attempt(1), issued: None, seat, want };
-            rig.hub.step(Input::FromGen(LINK, ToCtx::Ask(ask)));
+            let (rank_id, want) = (RankId { instance: 1, rank: 0, size: 1 }, Arc::default());
+            let ask = Ask { id: ID, attempt: Attempt(1), epoch: None, rank_id, want };
+            rig.shared.step(Input::FromGen(LINK, ToCtx::Ask(ask)));
         });
         let prepared = rig.transceiver.prepare_context_requests(&[ID], LONG).unwrap();
         rig.transceiver.reject(ID);
@@ -178,9 +178,9 @@ fn the_end_of_a_drain_wakes_a_voter() {
     explore(Setting { teammates: 1, ..ALONE }, &[Err(Cause::Cancelled)], |rig| {
         let (receiving, flow) = rig.copying();
         receiving.cancel();
-        let ends = rig.meanwhile(move |rig| rig.hub.step(rig.end_copy(flow)));
-        rig.hub.wait(None, |state| state.ended_here(flow.attempt));
-        rig.hub.step(Input::Tally(vec![rig.hub.read(|state| state.core().ballot()); 2]));
+        let ends = rig.meanwhile(move |rig| rig.shared.step(rig.end_copy(flow)));
+        rig.shared.wait(None, |state| state.ended_here(flow.attempt));
+        rig.shared.step(Input::Tally(vec![rig.shared.read(|state| state.core().ballot()); 2]));
         ends.join().map(|()| outcome(receiving.wait())).unwrap()
     });
 }
@@ -214,7 +214,7 @@ fn a_dropped_trigger_fails_a_stream_that_was_finished_behind_it() {
     });
 }
 
-/// A task that calls the hub when it is dropped, as one that owns a handle does.
+/// A task that calls the shared state when it is dropped, as one that owns a handle does.
 struct Owner(Arc<Rig>);
 
 impl Wake for Owner {
@@ -231,7 +231,7 @@ impl Drop for Owner {
 fn a_task_is_never_dropped_under_the_lock() {
     explore(ALONE, &[false, true], |rig| {
         let (receiving, flow) = rig.copying();
-        let ends = rig.meanwhile(move |rig| rig.hub.step(rig.end_copy(flow)));
+        let ends = rig.meanwhile(move |rig| rig.shared.step(rig.end_copy(flow)));
         let mut future = receiving.into_future();
         let ended = (0..2).any(|_| {
             let task = Waker::from(Arc::new(Owner(rig.clone())));

@@ -29,7 +29,7 @@ const CHUNKS_PER_ARENA: u64 = 4;
 const LARGEST_CHUNK: u64 = 1 << 30;
 
 /// How a link's bytes move.
-pub enum Way {
+pub enum TransportKind {
     /// The two ranks share no bytes.
     Idle,
     /// Gen reads ctx's pool. Only gen's end has the mapping.
@@ -38,9 +38,9 @@ pub enum Way {
 }
 
 /// What the two ends of a link have agreed on.
-pub struct Path {
+pub struct Transport {
     pub backend: Option<Backend>,
-    pub way: Way,
+    pub kind: TransportKind,
     pub checksums: bool,
     /// The size that tiles are cut to.
     pub tile_bytes: u64,
@@ -48,10 +48,10 @@ pub struct Path {
     pub may_go_direct: bool,
 }
 
-impl Path {
+impl Transport {
     pub const IDLE: Self = Self {
         backend: None,
-        way: Way::Idle,
+        kind: TransportKind::Idle,
         checksums: false,
         tile_bytes: 1,
         may_go_direct: false,
@@ -64,11 +64,11 @@ impl Path {
     }
 
     pub fn describe(&self) -> String {
-        match &self.way {
-            Way::Idle => String::new(),
-            Way::Mapped(_) if self.backend == Some(Backend::Cuda) => "CUDA IPC".into(),
-            Way::Mapped(_) => "shared memory".into(),
-            Way::Carried(carrier, _) => carrier.describe(),
+        match &self.kind {
+            TransportKind::Idle => String::new(),
+            TransportKind::Mapped(_) if self.backend == Some(Backend::Cuda) => "CUDA IPC".into(),
+            TransportKind::Mapped(_) => "shared memory".into(),
+            TransportKind::Carried(carrier, _) => carrier.describe(),
         }
     }
 }
@@ -82,7 +82,7 @@ pub struct Proposal {
 }
 
 /// This rank's back ends. Each starts when a link first needs it.
-pub struct Paths {
+pub struct Backends {
     cuda_export: Option<cuda::Export>,
     ucx: Option<Result<ucx::Worker>>,
     /// By side, and whether on the device. The sides are apart so that neither can starve the other.
@@ -93,7 +93,7 @@ pub struct Paths {
     registry: Registry,
 }
 
-impl Paths {
+impl Backends {
     /// Fails if none of the configured back ends can serve this pool.
     pub fn new(
         pool: &Pool,
@@ -102,14 +102,14 @@ impl Paths {
         registry: Registry,
     ) -> Result<Self> {
         let (pool, config, arenas) = (pool.clone(), config.clone(), HashMap::new());
-        let mut paths =
+        let mut backends =
             Self { cuda_export: None, ucx: None, arenas, pool, config, loopback_only, registry };
-        let backends = paths.config.backends.clone();
-        if !backends.contains(&Backend::Tcp) {
-            let results = backends.iter().map(|&backend| paths.check(backend));
+        let configured = backends.config.backends.clone();
+        if !configured.contains(&Backend::Tcp) {
+            let results = configured.iter().map(|&backend| backends.check(backend));
             results.reduce(Result::or).unwrap_or(Ok(()))?;
         }
-        Ok(paths)
+        Ok(backends)
     }
 
     pub fn pool(&self) -> &Pool {
@@ -190,7 +190,7 @@ impl Paths {
                 none.insert(device.export(&ranges, Arc::new(self.pool.clone()))?)
             }
         };
-        Ok(export.card().to_vec())
+        Ok(export.connect_info().to_vec())
     }
 
     /// Readies this end for a back end, on a link whose peer may be on another host.
@@ -207,22 +207,26 @@ impl Paths {
         );
         self.check(backend)?;
         let on_device = self.pool.device().is_some();
-        let (card, half_link, arena) = match backend {
+        let (connect_info, half_link, arena) = match backend {
             Backend::Cuda | Backend::Shm if side == Side::Ctx => (self.export()?, None, None),
             Backend::Cuda | Backend::Shm => (Vec::new(), None, None),
             Backend::Ucx => {
                 let worker = self.start_worker()?;
                 let (half_link, device_chunks) =
                     (worker.half_link()?, on_device && worker.takes_device_memory());
-                (half_link.card(), Some(half_link), Some(self.arena(side, device_chunks)?))
+                (half_link.connect_info(), Some(half_link), Some(self.arena(side, device_chunks)?))
             }
             Backend::Tcp => (Vec::new(), None, Some(self.arena(side, false)?)),
         };
         let room = arena.as_ref().map_or(LARGEST_CHUNK, |arena| arena.bytes() / CHUNKS_PER_ARENA);
         let largest_chunk = room.min(LARGEST_CHUNK) as u32;
         let preferred_chunk = if on_device { largest_chunk } else { HOST_CHUNK as u32 };
-        let terms =
-            Terms { card, checksums: self.config.checksums, preferred_chunk, largest_chunk };
+        let terms = Terms {
+            connect_info,
+            checksums: self.config.checksums,
+            preferred_chunk,
+            largest_chunk,
+        };
         Ok(Proposal { backend, terms, half_link, arena })
     }
 
@@ -233,29 +237,31 @@ impl Paths {
         theirs: &Terms,
         source: Option<&Layout>,
         connection: &Connection,
-    ) -> Result<Path> {
+    ) -> Result<Transport> {
         let preferred = ours.preferred_chunk.max(theirs.preferred_chunk);
         let chunk = u64::from(preferred.min(ours.largest_chunk).min(theirs.largest_chunk));
         ensure!(chunk >= HOST_CHUNK, Protocol, "chunks of {chunk} bytes are too small");
         let device = self.pool.device();
-        let (way, tile_bytes) = match (arena, half_link) {
+        let (kind, tile_bytes) = match (arena, half_link) {
             (Some(arena), Some(half_link)) => {
-                (Way::Carried(half_link.join(&theirs.card)?, arena), chunk)
+                (TransportKind::Carried(half_link.join(&theirs.connect_info)?, arena), chunk)
             }
-            (Some(arena), None) => (Way::Carried(Box::new(connection.clone()), arena), chunk),
+            (Some(arena), None) => {
+                (TransportKind::Carried(Box::new(connection.clone()), arena), chunk)
+            }
             (None, _) => {
                 let map = |layout: &Layout| match device {
-                    Some(device) => device.import(&theirs.card, &layout.region_sizes()),
-                    None => shm::import(&theirs.card, &layout.region_sizes()),
+                    Some(device) => device.import(&theirs.connect_info, &layout.region_sizes()),
+                    None => shm::import(&theirs.connect_info, &layout.region_sizes()),
                 };
                 let tile_bytes = if device.is_some() { DEVICE_TILE } else { HOST_CHUNK };
-                (Way::Mapped(source.map(map).transpose()?), tile_bytes)
+                (TransportKind::Mapped(source.map(map).transpose()?), tile_bytes)
             }
         };
         let checksums = ours.checksums || theirs.checksums;
-        Ok(Path {
+        Ok(Transport {
             backend: Some(backend),
-            way,
+            kind,
             checksums,
             tile_bytes,
             may_go_direct: device.is_none(),

@@ -8,9 +8,9 @@ use std::time::Duration;
 use loom::thread::JoinHandle;
 
 use crate::driver::Gates;
-use crate::hub::{Hub, InFlight, Report, State, Work};
-use crate::proto::{Flow, Input, Link, Offer, Output, Part, Seat, ToCtx, ToGen};
-use crate::sync::Bell;
+use crate::proto::{Flow, Input, Link, Offer, Output, Part, RankId, ToCtx, ToGen};
+use crate::shared::{DriverCommand, DriverEvent, InFlight, Shared, State};
+use crate::sync::DriverWaker;
 use crate::{
     Cause, Config, Element, Failed, Geometry, Lease, Memory, Paging, Pool, ReceiveRequest,
     Received, Receiving, Shard, Ticket, Transceiver,
@@ -37,8 +37,8 @@ pub fn outcome(ended: Result<Received, Failed<Lease>>) -> Outcome {
 
 pub struct Rig {
     pub transceiver: Transceiver,
-    pub hub: Arc<Hub>,
-    bell: Arc<Bell>,
+    pub shared: Arc<Shared>,
+    bell: Arc<DriverWaker>,
 }
 
 /// What differs from a lone rank that does not spin.
@@ -63,14 +63,14 @@ where
     model.check(move || {
         let (pool, config) = (pool.clone(), config.clone());
         let run = spawn(move || {
-            let seat = Seat { instance: 0, rank: 0, size: 1 + setting.teammates };
-            let bell = Arc::<Bell>::default();
-            let hub = Arc::new(Hub::new(seat, &config, bell.clone().into()));
-            let transceiver = Transceiver::around(hub.clone(), &pool, config, "ctx:1");
-            let rig = Arc::new(Rig { transceiver, hub, bell });
+            let rank_id = RankId { instance: 0, rank: 0, size: 1 + setting.teammates };
+            let bell = Arc::<DriverWaker>::default();
+            let shared = Arc::new(Shared::new(rank_id, &config, bell.clone().into()));
+            let transceiver = Transceiver::around(shared.clone(), &pool, config, "ctx:1");
+            let rig = Arc::new(Rig { transceiver, shared, bell });
             let result = race(&rig);
             assert_eq!(pool.usage().held, 0, "a block has leaked");
-            rig.hub.read(|state| assert!(state.core().rows() == 0 && state.is_empty()));
+            rig.shared.read(|state| assert!(state.core().rows() == 0 && state.is_empty()));
             result
         });
         let result = run.join().unwrap();
@@ -89,14 +89,14 @@ impl Rig {
     /// A receive that has its seal, and whose one copy is running.
     pub fn copying(&self) -> (Receiving, Flow) {
         let receiving = self.transceiver.request_and_receive_async(self.request()).unwrap();
-        let attempt = self.hub.read(|state| state.core().attempt(crate::Side::Gen, ID)).unwrap();
+        let attempt = self.shared.read(|state| state.core().attempt(crate::Side::Gen, ID)).unwrap();
         let offer = Offer { attempt, part: Part::ALL, tables: None, aux: None };
         let inputs = [
-            Input::Located { attempt, links: vec![LINK] },
+            Input::Located { attempt, team: vec![LINK].into() },
             Input::FromCtx(LINK, ToGen::Offer(offer)),
             Input::FromCtx(LINK, ToGen::Sealed { attempt, digest: 0 }),
         ];
-        self.hub.exchange(&mut inputs.map(Report::Input).into());
+        self.shared.exchange(&mut inputs.map(DriverEvent::Input).into());
         (receiving, Flow { attempt, link: LINK })
     }
 
@@ -119,31 +119,34 @@ impl Rig {
     pub fn driven<T>(self: &Arc<Self>, running: Option<Flow>, body: impl FnOnce() -> T) -> T {
         let driver = self.meanwhile(move |rig| rig.drive(running));
         let result = body();
-        self.hub.update(State::shut_down);
+        self.shared.update(State::shut_down);
         driver.join().unwrap();
         result
     }
 
-    /// Calls the hub as the driver's loop does. Every peer answers at once.
+    /// Calls the shared state as the driver's loop does. Every peer answers at once.
     fn drive(&self, running: Option<Flow>) {
         let (mut gates, mut exits) = (Gates::new(Waker::from(self.bell.clone())), false);
-        let mut reports = Vec::from_iter(running.map(|flow| Report::Input(self.end_copy(flow))));
+        let mut reports =
+            Vec::from_iter(running.map(|flow| DriverEvent::Input(self.end_copy(flow))));
         loop {
             gates.open_fired(&mut reports);
-            let busy = self.hub.may_have_work() || !reports.is_empty();
-            for work in if busy { self.hub.exchange(&mut reports) } else { Vec::new() } {
+            let busy = self.shared.may_have_work() || !reports.is_empty();
+            for work in if busy { self.shared.exchange(&mut reports) } else { Vec::new() } {
                 match work {
-                    Work::Core(output) => reports.extend(self.answer(output).map(Report::Input)),
-                    Work::Gate(attempt, event, input) => {
+                    DriverCommand::Core(output) => {
+                        reports.extend(self.answer(output).map(DriverEvent::Input))
+                    }
+                    DriverCommand::Gate(attempt, event, input) => {
                         gates.add(attempt, event, input, &mut reports);
                     }
-                    work => exits |= matches!(work, Work::Exit),
+                    work => exits |= matches!(work, DriverCommand::Exit),
                 }
             }
-            if exits && self.hub.read(|state| state.core().open_requests().len() == 0) {
+            if exits && self.shared.read(|state| state.core().open_requests().len() == 0) {
                 return;
             }
-            if !busy && self.hub.rest() {
+            if !busy && self.shared.rest() {
                 self.bell.sleep();
             }
         }
@@ -152,7 +155,9 @@ impl Rig {
     fn answer(&self, output: Output<InFlight>) -> Option<Input> {
         let from_ctx = |message| Some(Input::FromCtx(LINK, message));
         match output {
-            Output::Locate { attempt, .. } => Some(Input::Located { attempt, links: vec![LINK] }),
+            Output::Locate { attempt, .. } => {
+                Some(Input::Located { attempt, team: vec![LINK].into() })
+            }
             Output::ToCtx(_, ToCtx::Ask(ask)) => {
                 let attempt = ask.attempt;
                 from_ctx(ToGen::Offer(Offer { attempt, part: Part::ALL, tables: None, aux: None }))

@@ -18,7 +18,7 @@ pub struct Region {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Card {
+pub struct CudaConnectInfo {
     /// The kernel's boot id, which containers on one host share.
     pub host: String,
     /// Drawn at random for the exporting process, since containers reuse process ids.
@@ -28,27 +28,32 @@ pub struct Card {
     pub regions: Vec<Region>,
 }
 
-impl Card {
+impl CudaConnectInfo {
     pub fn encode(&self) -> Result<Vec<u8>> {
-        postcard::to_stdvec(self).map_err(|cause| error!(Backend, "no CUDA card: {cause}"))
+        postcard::to_stdvec(self).map_err(|cause| error!(Backend, "no CUDA connect info: {cause}"))
     }
 
-    /// Reads a peer's card, which must be from `host` and offer regions of at least these sizes.
+    /// Reads a peer's connect info, which must be from `host` and offer regions of at least these sizes.
     pub fn decode(bytes: &[u8], host: &str, sizes: &[u64]) -> Result<Self> {
-        let (card, rest) = postcard::take_from_bytes::<Self>(bytes)
-            .map_err(|cause| error!(Protocol, "the peer's CUDA card is malformed: {cause}"))?;
-        ensure!(rest.is_empty(), Protocol, "the peer's CUDA card has bytes after its end");
-        ensure!(card.host == host, Unavailable, "CUDA IPC cannot reach a peer on another host");
-        let (offered, needed) = (card.regions.len(), sizes.len());
+        let (connect_info, rest) = postcard::take_from_bytes::<Self>(bytes).map_err(|cause| {
+            error!(Protocol, "the peer's CUDA connect info is malformed: {cause}")
+        })?;
+        ensure!(rest.is_empty(), Protocol, "the peer's CUDA connect info has bytes after its end");
+        ensure!(
+            connect_info.host == host,
+            Unavailable,
+            "CUDA IPC cannot reach a peer on another host"
+        );
+        let (offered, needed) = (connect_info.regions.len(), sizes.len());
         ensure!(
             offered == needed && offered <= MAX_BUFFERS,
             Protocol,
-            "the peer's CUDA card has {offered} regions, and its layout has {needed}"
+            "the peer's CUDA connect info has {offered} regions, and its layout has {needed}"
         );
-        for (index, (region, &size)) in card.regions.iter().zip(sizes).enumerate() {
+        for (index, (region, &size)) in connect_info.regions.iter().zip(sizes).enumerate() {
             check_size(index, region.bytes, size)?;
         }
-        Ok(card)
+        Ok(connect_info)
     }
 }
 
@@ -65,12 +70,14 @@ mod tests {
     #[test]
     fn only_a_whole_card_from_this_host_with_large_enough_regions_is_read() {
         let region = Region { handle: [[7; 32]; 2], offset: 512, bytes: 4096 };
-        let card = Card { host: "here".into(), process: 1, export: 2, regions: vec![region] };
-        let bytes = card.encode().unwrap();
-        assert_eq!(Card::decode(&bytes, "here", &[4096]), Ok(card));
+        let connect_info =
+            CudaConnectInfo { host: "here".into(), process: 1, export: 2, regions: vec![region] };
+        let bytes = connect_info.encode().unwrap();
+        assert_eq!(CudaConnectInfo::decode(&bytes, "here", &[4096]), Ok(connect_info));
 
-        let cause =
-            |bytes: &[u8], host, sizes| Card::decode(bytes, host, sizes).unwrap_err().cause();
+        let cause = |bytes: &[u8], host, sizes| {
+            CudaConnectInfo::decode(bytes, host, sizes).unwrap_err().cause()
+        };
         assert_eq!(cause(&bytes, "there", &[4096]), Cause::Unavailable);
         for sizes in [&[4097][..], &[], &[1, 1]] {
             assert_eq!(cause(&bytes, "here", sizes), Cause::Protocol);

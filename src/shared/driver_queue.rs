@@ -1,20 +1,20 @@
-//! What the hub and the driver pass to each other.
+//! What the shared state and the driver pass to each other.
 
 use std::sync::Arc;
 use std::time::Instant;
 
 use crate::observe::{LinkStatus, Shipment};
-use crate::pool::Hold;
+use crate::pool::BlockSet;
 use crate::proto::{Attempt, Input, Output, Timer};
 use crate::{Cause, Readiness};
 
 /// Blocks that the core holds. Only the core's own outputs give them back: one that is merely
 /// dropped may still be under a copy, so it keeps its blocks and their memory for good.
 #[derive(Debug)]
-pub struct InFlight(pub(super) Option<Arc<Hold>>);
+pub struct InFlight(pub(super) Option<Arc<BlockSet>>);
 
 impl InFlight {
-    pub(super) fn into_quiet(mut self) -> Option<Arc<Hold>> {
+    pub(super) fn into_quiet(mut self) -> Option<Arc<BlockSet>> {
         self.0.take()
     }
 }
@@ -27,8 +27,8 @@ impl Drop for InFlight {
 
 /// For the driver, in order.
 #[derive(Debug)]
-pub enum Work {
-    /// Any output but those that the hub handles: `Arm`, `Finished` and `Release`.
+pub enum DriverCommand {
+    /// Any output but those that the shared state handles: `Arm`, `Finished` and `Release`.
     Core(Output<InFlight>),
     Arm(Timer, Instant),
     /// Apply the input after this event, and after the attempt's earlier ones.
@@ -42,7 +42,7 @@ pub enum Work {
 
 /// From the driver, in order.
 #[derive(Debug)]
-pub enum Report {
+pub enum DriverEvent {
     Input(Input),
     Moved(Attempt, Shipment),
     LinkUp(u64, LinkStatus),
