@@ -164,7 +164,7 @@ fn chunks_and_digests_follow_the_specification() {
         (plan.advance([&Part::ALL]).unwrap(), Vec::new(), 0u64);
     while let Some(tile) = tiles.cut(60) {
         let starts: Vec<_> = tile.spans().iter().map(|span| span.position).collect();
-        chunks.push((tile.lanes()[0].number, starts, tile.bytes()));
+        chunks.push((tile.copies()[0].number, starts, tile.bytes()));
         // SAFETY: a plan without tables reads block 0, which the pool has.
         digest = digest.wrapping_add(unsafe { host::checksum(&tile, End::Src) });
     }

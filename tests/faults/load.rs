@@ -76,6 +76,7 @@ fn a_128k_token_llama_3_70b_plan_covers_40_gib() {
             let plan = Plan::new(
                 pairing.unwrap().into(),
                 want.clone(),
+                PROMPT,
                 Some(src.clone()),
                 Some(dst.clone()),
             );
