@@ -2,7 +2,7 @@
 
 mod bench;
 mod cache;
-mod crew;
+mod children;
 mod doctor;
 mod exit;
 mod image;

@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 
 use super::{Assignment, Blame, Event, HEARTBEAT, Leg, Network};
 use crate::cache::Cache;
-use crate::crew::Parent;
+use crate::children::Parent;
 use crate::exit::{BadInput, Summary};
 use crate::image::POISON;
 use crate::job::{Job, MemoryKind, Seat};

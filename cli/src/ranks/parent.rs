@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::{Assignment, Blame, Event, HEARTBEAT};
-use crate::crew::Crew;
+use crate::children::Children;
 use crate::exit::{BadInput, note};
 use crate::job::{Job, Seat};
 
@@ -23,7 +23,7 @@ const FAREWELL: Duration = Duration::from_secs(5);
 
 /// Rank processes. Dropping it kills them.
 pub struct Ranks {
-    crew: Crew<Event>,
+    children: Children<Event>,
     job: Job,
     seats: Vec<Seat>,
     /// For each rank. One with nothing to wait for can be a step ahead.
@@ -41,14 +41,14 @@ impl Ranks {
         assignments: &[Assignment],
         task: &impl Serialize,
     ) -> Result<Self> {
-        let mut crew = Crew::new();
+        let mut children = Children::new();
         for assignment in assignments {
-            let index = crew.spawn(&[subcommand])?;
-            tracing::info!("{} is process {}", assignment.seat, crew.pid(index));
-            crew.tell(index, &(assignment, task))?;
+            let index = children.spawn(&[subcommand])?;
+            tracing::info!("{} is process {}", assignment.seat, children.pid(index));
+            children.tell(index, &(assignment, task))?;
         }
         Ok(Self {
-            crew,
+            children,
             job: assignments[0].job.clone(),
             seats: assignments.iter().map(|it| it.seat).collect(),
             replies: vec![VecDeque::new(); assignments.len()],
@@ -77,7 +77,7 @@ impl Ranks {
     pub fn tell<M: Serialize>(&self, side: Option<Side>, order: impl Fn(Seat) -> M) {
         for index in self.on(side) {
             // A rank that cannot be told is dead or stopped, which the next gather reports.
-            let _ = self.crew.tell(index, &order(self.seats[index]));
+            let _ = self.children.tell(index, &order(self.seats[index]));
         }
     }
 
@@ -112,7 +112,7 @@ impl Ranks {
         self.tell(None, |_| ());
         let until = Instant::now() + FAREWELL;
         let events =
-            std::iter::from_fn(|| self.crew.next(until).filter(|_| Instant::now() < until));
+            std::iter::from_fn(|| self.children.next(until).filter(|_| Instant::now() < until));
         events.filter(|(_, event)| event.is_none()).take(self.seats.len()).for_each(drop);
     }
 
@@ -124,7 +124,7 @@ impl Ranks {
     /// Takes one event, if one comes soon.
     fn listen(&mut self) -> Result<()> {
         let since = Instant::now();
-        let heard = self.crew.next(since + HEARTBEAT);
+        let heard = self.children.next(since + HEARTBEAT);
         // Time for which the whole command was suspended is no rank's silence.
         let listened = since.elapsed().min(HEARTBEAT);
         self.silences.iter_mut().for_each(|silence| *silence += listened);
@@ -146,7 +146,7 @@ impl Ranks {
 
     fn inquest(&mut self, mut complaint: (usize, Blame, String)) -> Error {
         let until = Instant::now() + INQUEST;
-        while let Some((index, event)) = self.crew.next(until) {
+        while let Some((index, event)) = self.children.next(until) {
             match event {
                 None => return self.death(index),
                 Some(Event::Failed { blame, why }) if blame > complaint.1 => {
@@ -161,7 +161,7 @@ impl Ranks {
     }
 
     fn death(&mut self, index: usize) -> Error {
-        let how = self.crew.kill(index).map_or_else(|why| why.to_string(), |it| it.to_string());
+        let how = self.children.kill(index).map_or_else(|why| why.to_string(), |it| it.to_string());
         anyhow!("{} died ({how})", self.seats[index])
     }
 }

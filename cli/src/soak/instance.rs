@@ -10,7 +10,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use super::fleet::{Fleet, INSTANCES, InstanceSpec, RankSpec};
 use super::talk::{Balance, Call, Fault, Order, Reply};
 use super::tally::Tally;
-use crate::crew::Crew;
+use crate::children::Children;
 
 /// How often an instance with nothing to do is stepped.
 const IDLE_STEP: Duration = Duration::from_millis(50);
@@ -19,7 +19,7 @@ const JOIN_TRIES: u32 = 3;
 
 /// What every part of the router uses.
 pub struct World {
-    pub crew: Crew<Reply>,
+    pub children: Children<Reply>,
     pub fleet: Fleet,
     pub rng: Rng,
     pub tally: Tally,
@@ -137,7 +137,7 @@ impl Instance {
         let rank = rank.context("the child is another instance's")?;
         let Some(mut reply) = event else {
             let death =
-                format!("{} rank {rank} ended: {}", self.spec.name(), world.crew.kill(child)?);
+                format!("{} rank {rank} ended: {}", self.spec.name(), world.children.kill(child)?);
             ensure!(
                 !matches!(self.phase, Phase::Starting | Phase::Hosting | Phase::Joining),
                 death
@@ -194,7 +194,7 @@ impl Instance {
             match fault {
                 Fault::Restart => self.phase = Phase::Restarting,
                 Fault::Kill => {
-                    world.crew.kill(child)?;
+                    world.children.kill(child)?;
                     self.lose(rank, world);
                 }
                 _ => {
@@ -277,7 +277,7 @@ impl Instance {
         for (rank, member) in (0..).zip(&mut self.members) {
             if let Some((child, call)) = member.child.zip(call(rank)) {
                 // A child that cannot be told has gone or hung, and that is found in its turn.
-                let _ = world.crew.tell(child, &call);
+                let _ = world.children.tell(child, &call);
                 member.called = true;
             }
         }
@@ -292,7 +292,7 @@ impl Instance {
     fn spawn_missing(&mut self, world: &mut World) -> Result<()> {
         let missing: Vec<bool> = self.members.iter().map(|it| it.child.is_none()).collect();
         for member in self.members.iter_mut().filter(|it| it.child.is_none()) {
-            member.child = Some(world.crew.spawn(&["soak-rank"])?);
+            member.child = Some(world.children.spawn(&["soak-rank"])?);
         }
         let place = self.place;
         let start =
@@ -336,7 +336,7 @@ impl Instance {
             tracing::info!(instance = self.spec.name(), error, "unclean shutdown");
             world.tally.unclean_shutdowns += 1;
             for child in self.members.iter_mut().filter_map(|it| std::mem::take(it).child) {
-                world.crew.kill(child)?;
+                world.children.kill(child)?;
             }
         }
         self.audit(&mut world.tally);
@@ -347,6 +347,7 @@ impl Instance {
 }
 
 fn signal(child: usize, signal: Signal, world: &World) -> Result<()> {
-    let pid = Pid::from_raw(world.crew.pid(child) as i32).context("a child has a process id")?;
+    let pid =
+        Pid::from_raw(world.children.pid(child) as i32).context("a child has a process id")?;
     Ok(kill_process(pid, signal)?)
 }

@@ -9,7 +9,7 @@ use super::blocks::Blocks;
 use super::engine::Engine;
 use super::fleet::RankSpec;
 use super::talk::{Call, Reply};
-use crate::crew::Parent;
+use crate::children::Parent;
 
 struct Rank {
     spec: RankSpec,

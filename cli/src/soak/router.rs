@@ -12,7 +12,7 @@ use super::script::{Script, weighted};
 use super::talk::Fault;
 use super::tally::{Footprint, Tally};
 use super::traffic::Traffic;
-use crate::crew::Crew;
+use crate::children::Children;
 
 const TICK: Duration = Duration::from_millis(5);
 
@@ -34,7 +34,7 @@ struct Router {
 
 pub fn run(fleet: Fleet, seed: u64, length: Duration) -> Result<Tally> {
     let (rng, tally) = (Rng::with_seed(seed), Tally::default());
-    let mut world = World { crew: Crew::new(), fleet, rng, tally, now: Duration::ZERO };
+    let mut world = World { children: Children::new(), fleet, rng, tally, now: Duration::ZERO };
     let instances = (0..INSTANCES.len()).map(|place| Instance::start(place, &mut world));
     let instances = instances.collect::<Result<_>>()?;
     let mut router = Router { world, instances, traffic: Traffic::new(), turned: Instant::now() };
@@ -62,7 +62,7 @@ impl Router {
         let Self { world, instances, traffic, turned } = self;
         instances.iter_mut().for_each(|instance| instance.call_if_due(world));
         let mut until = Instant::now() + TICK;
-        while let Some((child, event)) = world.crew.next(until) {
+        while let Some((child, event)) = world.children.next(until) {
             if let Some(owner) = instances.iter_mut().find(|it| it.children().any(|it| it == child))
             {
                 owner.hear(child, event, world)?;
@@ -162,6 +162,6 @@ impl Router {
             instance.audit(&mut world.tally);
         }
         let lasting = instances.iter().filter(|it| it.spec.lasting).flat_map(Instance::children);
-        Footprint::of(lasting.map(|child| world.crew.pid(child))).map(Some)
+        Footprint::of(lasting.map(|child| world.children.pid(child))).map(Some)
     }
 }

@@ -20,13 +20,13 @@ use serde::de::DeserializeOwned;
 const WRITE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Child processes that report events of type `E`. Dropping it kills them.
-pub struct Crew<E> {
+pub struct Children<E> {
     members: Vec<(Child, Option<UnixStream>)>,
     sender: Sender<(usize, Option<E>)>,
     events: Receiver<(usize, Option<E>)>,
 }
 
-impl<E: DeserializeOwned + Send + 'static> Crew<E> {
+impl<E: DeserializeOwned + Send + 'static> Children<E> {
     pub fn new() -> Self {
         let (sender, events) = channel();
         Self { members: Vec::new(), sender, events }
@@ -83,7 +83,7 @@ impl<E: DeserializeOwned + Send + 'static> Crew<E> {
     }
 }
 
-impl<E> Drop for Crew<E> {
+impl<E> Drop for Children<E> {
     fn drop(&mut self) {
         let children = self.members.iter_mut().map(|member| &mut member.0);
         let killed: Vec<_> =
