@@ -31,6 +31,10 @@ pub struct Config {
     pub secret: Option<Secret>,
     /// Listen beyond loopback with no secret. Whoever can connect can then read the cache.
     pub allow_unauthenticated: bool,
+    /// The networks that this rank may dial, each an address or a CIDR such as `10.0.0.0/8`. They
+    /// apply after name resolution, to a ticket's address and to those of its team's other ranks.
+    /// Default `None`, which allows all.
+    pub allowed_peers: Option<Vec<String>>,
     /// The back ends that may be used. Gen tries them in this order. Default [`Backend::ALL`].
     pub backends: Vec<Backend>,
     /// Names the weights and the page format. If both sides give one, they must be equal.
@@ -83,6 +87,7 @@ impl Default for Config {
             advertise: None,
             secret: None,
             allow_unauthenticated: false,
+            allowed_peers: None,
             backends: Backend::ALL.to_vec(),
             model: None,
             independent_ranks: false,

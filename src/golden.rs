@@ -133,7 +133,7 @@ fn the_greeting_follows_the_specification() {
     let mut listener = Greeting::listen(Purpose::Link, Some(&Secret::new(key).unwrap()));
     let answer = |listener: &Greeting, frame| listener.clone().hear(frame).map_err(|it| it.cause());
     let mut future = example("Hello");
-    future[5..7].fill(2);
+    future[5..7].fill(3);
     assert_eq!(answer(&listener, decode(&future).unwrap()), Err(Cause::Incompatible));
     let challenge = listener.hear(decode(&example("Hello")).unwrap()).unwrap().unwrap();
     assert!(matches!(challenge, Frame::Challenge { version: 1, .. }));

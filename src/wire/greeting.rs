@@ -1,6 +1,7 @@
 //! The start of every connection: agree on a version, then prove a shared secret both ways.
 
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use hmac::{Hmac, Mac};
@@ -11,8 +12,8 @@ use super::{Frame, encode, random};
 use crate::Result;
 use crate::error::{ensure, error};
 
-/// The wire version that this release speaks.
-pub const VERSION: u16 = 1;
+/// The newest wire version that this release speaks.
+pub const VERSION: u16 = 2;
 
 const MAGIC: [u8; 4] = *b"KVFY";
 const MIN_SECRET_BYTES: usize = 16;
@@ -47,6 +48,16 @@ pub enum Purpose {
     Team,
 }
 
+impl Purpose {
+    /// Ctx and gen may be of different releases. The ranks of one team may not.
+    fn versions(self) -> RangeInclusive<u16> {
+        match self {
+            Self::Link => 1..=VERSION,
+            Self::Team => VERSION..=VERSION,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 enum Awaited {
     Hello,
@@ -62,6 +73,8 @@ enum Awaited {
 pub struct Greeting {
     awaited: Awaited,
     purpose: Purpose,
+    /// The versions that this end speaks, and from the Challenge on the one that was chosen.
+    versions: RangeInclusive<u16>,
     /// Keyed by the secret, or by no bytes without one, and fed the frames so far.
     transcript: Hmac<Sha256>,
 }
@@ -70,16 +83,32 @@ impl Greeting {
     pub fn listen(purpose: Purpose, secret: Option<&Secret>) -> Self {
         let key = secret.map_or(&[][..], |secret| &secret.0);
         let transcript = Hmac::new_from_slice(key).expect("HMAC takes a key of any length");
-        Self { awaited: Awaited::Hello, purpose, transcript }
+        Self { awaited: Awaited::Hello, purpose, versions: purpose.versions(), transcript }
     }
 
     /// Also returns the first frame to send.
     pub fn dial(purpose: Purpose, secret: Option<&Secret>) -> Result<(Self, Frame)> {
-        let mut greeting = Self { awaited: Awaited::Challenge, ..Self::listen(purpose, secret) };
-        let nonce = random()?;
-        let hello = Frame::Hello { magic: MAGIC, oldest: VERSION, newest: VERSION, purpose, nonce };
-        greeting.transcript.update(&encode(&hello)?);
-        Ok((greeting, hello))
+        Self::listen(purpose, secret).into_dialler()
+    }
+
+    /// Turns a greeting that has heard nothing into the dialling end, and returns its Hello.
+    pub fn into_dialler(mut self) -> Result<(Self, Frame)> {
+        let ((oldest, newest), purpose) = (self.versions.clone().into_inner(), self.purpose);
+        let hello = Frame::Hello { magic: MAGIC, oldest, newest, purpose, nonce: random()? };
+        self.transcript.update(&encode(&hello)?);
+        self.awaited = Awaited::Challenge;
+        Ok((self, hello))
+    }
+
+    /// Speaks this version alone, as another release would.
+    #[cfg(any(test, feature = "internals"))]
+    pub fn only_version(self, version: u16) -> Self {
+        Self { versions: version..=version, ..self }
+    }
+
+    /// The version that both ends speak, once the greeting is complete.
+    pub fn version(&self) -> u16 {
+        *self.versions.end()
     }
 
     pub fn is_complete(&self) -> bool {
@@ -90,10 +119,13 @@ impl Greeting {
     pub fn hear(&mut self, frame: Frame) -> Result<Option<Frame>> {
         let (awaited, reply) = match (self.awaited, &frame) {
             (Awaited::Hello, &Frame::Hello { magic: MAGIC, oldest, newest, purpose, .. }) => {
+                let (first, last) = self.versions.clone().into_inner();
+                let version = newest.min(last);
                 ensure!(
-                    (oldest..=newest).contains(&VERSION),
+                    version >= oldest.max(first),
                     Incompatible,
-                    "wire version: the listener speaks {VERSION}, the dialler {oldest} to {newest}"
+                    "wire version: the listener speaks {first} to {last}, \
+                     the dialler {oldest} to {newest}"
                 );
                 let served = self.purpose;
                 ensure!(
@@ -101,12 +133,16 @@ impl Greeting {
                     Incompatible,
                     "this is a {served:?} port, not {purpose:?}"
                 );
-                let challenge = Frame::Challenge { version: VERSION, nonce: random()? };
+                self.versions = version..=version;
+                let challenge = Frame::Challenge { version, nonce: random()? };
                 self.transcript.update(&encode(&frame)?);
                 self.transcript.update(&encode(&challenge)?);
                 (Awaited::DiallerProof, Some(challenge))
             }
-            (Awaited::Challenge, Frame::Challenge { version: VERSION, .. }) => {
+            (Awaited::Challenge, &Frame::Challenge { version, .. })
+                if self.versions.contains(&version) =>
+            {
+                self.versions = version..=version;
                 self.transcript.update(&encode(&frame)?);
                 (Awaited::ListenerProof, Some(self.prove("dialler")))
             }

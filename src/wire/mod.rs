@@ -3,6 +3,7 @@
 
 mod frame;
 mod greeting;
+mod v1;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -28,9 +29,14 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     Ok(value)
 }
 
-/// After an error, `stream` is as it was.
+/// Appends a frame in the newest version.
 pub fn append_frame(frame: &Frame, stream: &mut Vec<u8>) -> Result<()> {
-    let body = encode(frame)?;
+    append_frame_in(VERSION, frame, stream)
+}
+
+/// After an error, `stream` is as it was.
+pub fn append_frame_in(version: u16, frame: &Frame, stream: &mut Vec<u8>) -> Result<()> {
+    let body = if version == 1 { v1::encode(frame) } else { encode(frame) }?;
     let length = body.len();
     ensure!(length <= MAX_FRAME_BYTES, InvalidInput, "a frame of {length} bytes is over the limit");
     stream.extend((length as u32).to_le_bytes());
@@ -45,11 +51,18 @@ pub fn frame_length(prefix: [u8; LENGTH_BYTES], limit: usize) -> Result<usize> {
     Ok(length)
 }
 
-/// The stream's first frame and the bytes that it took, if all of it is there.
+/// Splits off a frame in the newest version.
+#[cfg(any(test, feature = "internals"))]
 pub fn split_frame(stream: &[u8], limit: usize) -> Result<Option<(Frame, usize)>> {
+    split_frame_in(VERSION, stream, limit)
+}
+
+/// The stream's first frame and the bytes that it took, if all of it is there.
+pub fn split_frame_in(version: u16, stream: &[u8], limit: usize) -> Result<Option<(Frame, usize)>> {
     let Some((prefix, rest)) = stream.split_first_chunk() else { return Ok(None) };
     let Some(body) = rest.get(..frame_length(*prefix, limit)?) else { return Ok(None) };
-    Ok(Some((decode(body)?, LENGTH_BYTES + body.len())))
+    let frame = if version == 1 { v1::decode(body) } else { decode(body) }?;
+    Ok(Some((frame, LENGTH_BYTES + body.len())))
 }
 
 fn random<const N: usize>() -> Result<[u8; N]> {

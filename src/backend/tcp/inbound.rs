@@ -33,7 +33,8 @@ pub struct Inbound {
     buffer: Vec<u8>,
     taken: usize,
     next: Incoming,
-    trusted: bool,
+    /// The wire version, once the greeting has ended.
+    pub version: Option<u16>,
     takes_chunks: bool,
     readable: bool,
     ended: bool,
@@ -44,10 +45,6 @@ impl Inbound {
     pub fn notice(&mut self, readable: bool, ended: bool) {
         self.ended |= ended;
         self.readable |= readable || ended;
-    }
-
-    pub fn trust(&mut self) {
-        self.trusted = true;
     }
 
     pub fn expect_chunks(&mut self) {
@@ -71,7 +68,7 @@ impl Inbound {
                 let (window, last) = cursor.window();
                 (window.to_vec(), if last { LOOKAHEAD_BYTES } else { 0 })
             }
-            _ => (Vec::new(), if self.trusted { READ_BYTES } else { MAX_GREETING_BYTES }),
+            _ => (Vec::new(), if self.version.is_some() { READ_BYTES } else { MAX_GREETING_BYTES }),
         };
         let direct: usize = pieces.iter().map(|piece| piece.iov_len).sum();
         self.buffer.reserve(spare);
@@ -96,9 +93,13 @@ impl Inbound {
     }
 
     pub fn frame(&mut self) -> Result<Option<Frame>> {
-        let limit = if self.trusted { MAX_FRAME_BYTES } else { MAX_GREETING_BYTES };
+        let (version, limit) = match self.version {
+            Some(version) => (version, MAX_FRAME_BYTES),
+            None => (wire::VERSION, MAX_GREETING_BYTES),
+        };
         let Incoming::Frames = self.next else { return Ok(None) };
-        let Some((frame, used)) = wire::split_frame(&self.buffer[self.taken..], limit)? else {
+        let Some((frame, used)) = wire::split_frame_in(version, &self.buffer[self.taken..], limit)?
+        else {
             return Ok(None);
         };
         self.taken += used;

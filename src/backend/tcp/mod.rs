@@ -48,9 +48,11 @@ impl Connection {
         state.outbound.notice(event.is_writable() || ended);
     }
 
-    /// Lifts the frame limit, once the peer is known.
-    pub fn trust(&self) {
-        self.0.borrow_mut().inbound.trust();
+    /// Ends the greeting: frames are in this wire version from now on, and may be large.
+    pub fn trust(&self, version: u16) {
+        let state = &mut *self.0.borrow_mut();
+        state.inbound.version = Some(version);
+        state.outbound.version = Some(version);
     }
 
     /// Lets chunks in, once they have a carrier to go to.

@@ -26,6 +26,8 @@ pub struct Outbound {
     frames: Vec<u8>,
     chunks: VecDeque<(JobId, Label, Pieces)>,
     writable: bool,
+    /// The wire version, once the greeting has ended.
+    pub version: Option<u16>,
     pub events: Vec<CarrierEvent>,
 }
 
@@ -45,7 +47,7 @@ impl Outbound {
     pub fn queue(&mut self, frame: &Frame) -> Result<()> {
         let backlog = self.frames.len() + self.head.len() - self.written;
         ensure!(backlog < MAX_BACKLOG_BYTES, PeerLost, "the peer does not read its frames");
-        wire::append_frame(frame, &mut self.frames)
+        wire::append_frame_in(self.version.unwrap_or(wire::VERSION), frame, &mut self.frames)
     }
 
     /// # Safety

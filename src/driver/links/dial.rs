@@ -209,7 +209,8 @@ impl Links {
             self.reports.extend(failures(remote.attempts.drain(..), error));
         } else if let Some(links) = links {
             let instance = remote.first.map_or(0, |first| first.instance);
-            let team = CtxTeam { instance, version: crate::wire::VERSION, links };
+            let version = ids.iter().map(|id| self.peers[id].setup.version).min().unwrap_or(1);
+            let team = CtxTeam { instance, version, links };
             let located =
                 |attempt| DriverEvent::Input(Input::Located { attempt, team: team.clone() });
             self.reports.extend(remote.attempts.drain(..).map(located));

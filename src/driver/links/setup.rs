@@ -62,6 +62,7 @@ pub enum Heard {
 pub struct Setup {
     side: Side,
     stage: Stage,
+    pub version: u16,
     exported: bool,
     discovered: bool,
     /// How many back ends gen has proposed. Each may cost ctx a UCX worker.
@@ -81,6 +82,7 @@ impl Setup {
         Self {
             side,
             stage: Stage::Greeting(Box::new(greeting)),
+            version: 0,
             exported: false,
             discovered: false,
             proposals: 0,
@@ -138,7 +140,8 @@ impl Setup {
             (side, Stage::Greeting(greeting), frame) => {
                 greeting.hear(frame)?.map(|reply| connection.queue(&reply)).transpose()?;
                 if greeting.is_complete() {
-                    connection.trust();
+                    self.version = greeting.version();
+                    connection.trust(self.version);
                     self.stage = if side == Side::Ctx { Stage::Unbound } else { Stage::Unwelcomed };
                     return Ok(if side == Side::Ctx {
                         Heard::Authenticated
