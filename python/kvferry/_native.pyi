@@ -12,6 +12,7 @@ __all__ = [
     "VERSION",
     "Bell",
     "Communicator",
+    "LogQueue",
     "Pool",
     "Relay",
     "Rendezvous",
@@ -47,6 +48,15 @@ class Bell:
     def fileno(self) -> int: ...
     def take(self) -> list[int]:
         """The tokens that have rung. The descriptor is readable while there are any."""
+
+@final
+class LogQueue:
+    def __new__(cls) -> LogQueue: ...
+    def set_level(self, level: int) -> None: ...
+    def take(self) -> tuple[list[tuple[int, float, str, int, str]], int] | None:
+        """Blocks for records, and says how many were dropped. None once closed and empty."""
+    def close(self) -> None: ...
+    def reset_after_fork(self) -> None: ...
 
 @final
 class Communicator:

@@ -4,7 +4,7 @@ import abc
 import threading
 from collections.abc import Sequence
 
-from . import _native
+from . import _logging, _native
 from ._config import Config
 
 # How long shutdown waits for an all-gather that has been closed to return, in seconds.
@@ -45,6 +45,7 @@ class TcpAllGather:
 
         Rank 0 listens by this same call, or by a `Rendezvous`.
         """
+        _logging.start()
         return TcpAllGather(_native.Communicator.join(address, rank, size, config or Config()))
 
 
@@ -52,6 +53,7 @@ class Rendezvous:
     """Rank 0's listening socket, for a team that does not know its port in advance."""
 
     def __init__(self, address: str = "127.0.0.1:0", config: Config | None = None) -> None:
+        _logging.start()
         self._native = _native.Rendezvous(address, config or Config())
 
     @property

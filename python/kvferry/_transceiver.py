@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from . import _native
+from . import _logging, _native
 from ._book import Book
 from ._config import Config
 from ._errors import InvalidInput
@@ -44,6 +44,7 @@ class Transceiver:
             raise TypeError(f"pool is a {type(pool).__name__}, not a kvferry.Pool")
         if not isinstance(team, AllGather | TcpAllGather | None):
             raise TypeError(f"team is a {type(team).__name__}, not a kvferry.AllGather")
+        _logging.start()
         relay, communicator = None, None
         if isinstance(team, AllGather):
             relay = Relay(team)

@@ -1,13 +1,15 @@
 //! The native half of the `kvferry` Python package. `kvferry/_native.pyi` describes it.
 //!
 //! No thread that Rust starts ever enters the interpreter, which may be exiting. Such threads
-//! reach Python through queues (`bell`, `team`), and PyO3 defers the references that they drop.
+//! reach Python through queues (`bell`, `logging`, `team`), and PyO3 defers the references that
+//! they drop.
 
 mod arguments;
 mod bell;
 mod blocking;
 mod dlpack;
 mod error;
+mod logging;
 mod observe;
 mod pool;
 mod request;
@@ -38,6 +40,7 @@ mod _native {
     use super::{
         bell::Bell,
         causes, leak,
+        logging::LogQueue,
         pool::Pool,
         probe,
         request::Request,
