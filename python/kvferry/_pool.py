@@ -43,13 +43,15 @@ class Tensor:
         total_heads: int | None = None,
         group: int = 0,
         dtype: str | None = None,
+        tokens_per_entry: int | None = None,
     ) -> None:
         """Describes a tensor. `Pool` checks the description.
 
         Args:
             array: A PyTorch tensor, a NumPy array or anything else that exports DLPack 1.
             axes: A name for each axis, such as "role block token head element". The names are
-                layer, role, block, head, token, slot (block and token as one) and element.
+                layer, role, block, head, token, slot (block and token as one) and element. Of two
+                token axes, the first counts the kernel blocks that make up a block.
             layers: Its layer's number in the whole model, or those along its layer axis.
             roles: What it holds: key, value, latent, key_scale, value_scale, indexer, stateN or
                 otherN. Several lie along the role axis, where the default is key and value, or
@@ -59,6 +61,7 @@ class Tensor:
                 taken to be the same on every rank that holds its layer.
             group: Its place among the pool's groups.
             dtype: What its elements really are, such as "f8_e4m3" for a uint8 tensor.
+            tokens_per_entry: Replaces its group's, where layers of unequal compression share one.
         """
         if roles is None:
             roles = ("key", "value") if "role" in axes.split() else ()
@@ -66,6 +69,7 @@ class Tensor:
         self.layers = layers if isinstance(layers, Sequence) else (layers,)
         self.roles = (roles,) if isinstance(roles, str) else roles
         self.heads, self.total_heads = heads, total_heads
+        self.tokens_per_entry = tokens_per_entry
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,8 +83,12 @@ class Group:
         stripe: Context parallelism, as (index, count): this rank holds the blocks at positions
             index, index + count, and so on.
         shares_blocks_with: An earlier group whose block numbers and memory this one draws on.
-        tokens_per_block: Needed only by tensors with a slot axis.
+        tokens_per_block: Needed only by tensors with a slot axis, or with no token axis.
         blocks: How many blocks to use, if the group's tensors have more, or differ.
+        whole_blocks: The token axis is untrue, so a head of a block (or of a kernel block) moves
+            whole or not at all. Both sides must say so, and have the same size of it.
+        tokens_per_entry: The token axis counts compressed entries of this many tokens. Blocks,
+            windows, requests and marks still count tokens.
     """
 
     window: int | None = None
@@ -90,6 +98,8 @@ class Group:
     shares_blocks_with: int | None = None
     tokens_per_block: int | None = None
     blocks: int | None = None
+    whole_blocks: bool = False
+    tokens_per_entry: int = 1
 
 
 class Pool:

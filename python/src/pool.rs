@@ -11,6 +11,9 @@ use crate::error::{Raised, Result, invalid};
 struct Tensor {
     name: String,
     view: View,
+    /// Whether it has a token or slot axis.
+    has_tokens: bool,
+    tokens_per_entry: Option<u32>,
     group: usize,
     exported: Exported,
     capsule: Py<PyCapsule>,
@@ -54,22 +57,39 @@ impl Tensor {
             None => return Err(invalid("it has heads, so it needs total_heads".into())),
         }
         let (name, group) = (name.into(), field(from, "group")?);
-        Ok(Self { name, view, group, exported, capsule: capsule.unbind() })
+        let has_tokens = axes.contains(&Axis::Token) || axes.contains(&Axis::Slot);
+        let tokens_per_entry = field(from, "tokens_per_entry")?;
+        Ok(Self {
+            name,
+            view,
+            has_tokens,
+            tokens_per_entry,
+            group,
+            exported,
+            capsule: capsule.unbind(),
+        })
     }
 }
 
 /// Unless the caller states the number of blocks, the group's tensors must agree on it.
-fn group(index: usize, from: &Object<'_>, tensors: &[Tensor]) -> Result<Group> {
+fn group(index: usize, from: &Object<'_>, tensors: &mut [Tensor]) -> Result<Group> {
+    let (blocks, tokens): (Option<u32>, Option<u32>) =
+        (field(from, "blocks")?, field(from, "tokens_per_block")?);
+    let (whole_blocks, entry) = (field(from, "whole_blocks")?, field(from, "tokens_per_entry")?);
+    for tensor in tensors.iter_mut().filter(|tensor| tensor.group == index) {
+        // An opaque block with no token axis is one entry.
+        let opaque = tokens.filter(|_| whole_blocks && !tensor.has_tokens);
+        let entry = tensor.tokens_per_entry.or(opaque).unwrap_or(entry);
+        tensor.view = tensor.view.clone().with_tokens_per_entry(entry);
+    }
     let mut members = tensors.iter().filter(|tensor| tensor.group == index);
     let first = members.next().ok_or_else(|| invalid(format!("group {index} has no tensor")))?;
-    let (blocks, tokens) =
-        (field::<Option<u32>>(from, "blocks")?, field(from, "tokens_per_block")?);
     let mut group = about(&first.name, || Ok(first.view.group(tokens)?))?;
     for other in members {
         let theirs = about(&other.name, || Ok(other.view.group(tokens)?))?;
         let size = |it: &Group| format!("{} blocks of {} tokens", it.blocks, it.tokens_per_block);
-        if blocks.is_none() && theirs != group {
-            let (theirs, ours) = (size(&theirs), size(&group));
+        let (theirs, ours) = (size(&theirs), size(&group));
+        if blocks.is_none() && theirs != ours {
             return Err(invalid(format!(
                 "{}: it has {theirs}, but {} has {ours}",
                 other.name, first.name
@@ -77,6 +97,7 @@ fn group(index: usize, from: &Object<'_>, tensors: &[Tensor]) -> Result<Group> {
         }
     }
     group.blocks = blocks.unwrap_or(group.blocks);
+    (group.whole_blocks, group.tokens_per_entry) = (whole_blocks, entry);
     group.lifetime =
         match (field(from, "recurrent")?, field(from, "window")?, field(from, "sinks")?) {
             (false, None, 0) => Lifetime::Full,
@@ -122,12 +143,13 @@ impl Pool {
         if let Some(Tensor { name, .. }) = tensors.iter().find(|it| it.exported.memory != memory) {
             return Err(invalid(format!("{name} and {} are on different devices", first.name)));
         }
-        let groups = groups.iter().enumerate().map(|(index, from)| group(index, from, &tensors));
+        let groups =
+            groups.iter().enumerate().map(|(index, from)| group(index, from, &mut tensors));
         let groups = groups.collect::<Result<Vec<_>>>()?;
 
         tensors.sort_by_key(|tensor| tensor.exported.address);
         let (mut extents, mut buffers) = (Vec::<Extent>::new(), Vec::new());
-        for Tensor { name, view, group, exported, capsule } in tensors {
+        for Tensor { name, view, group, exported, capsule, .. } in tensors {
             let (start, end) = (exported.address, exported.end());
             if extents.last().is_none_or(|last| last.end <= start) {
                 extents.push(Extent { start, end, capsules: Vec::new(), name: name.clone() });

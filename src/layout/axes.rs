@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use super::{Buffer, Element, Group, Role};
 use crate::error::{ensure, error, printable};
-use crate::limits::MAX_BUFFERS;
+use crate::limits::{MAX_BUFFERS, MAX_TOKENS};
 use crate::{Error, Result};
 
 /// What an axis of a tensor counts. It prints as, and parses from, its name in lower case.
@@ -21,7 +21,8 @@ pub enum Axis {
     Block,
     /// This rank's heads, or whatever else tensor parallelism splits.
     Head,
-    /// The tokens of a block.
+    /// The tokens of a block, or its compressed entries. Of two such axes, the first counts the
+    /// kernel blocks of a block, and the second the tokens of a kernel block.
     Token,
     /// The tokens of all blocks, numbered `block * tokens_per_block + token`.
     Slot,
@@ -78,6 +79,9 @@ pub struct View {
     element: Element,
     /// The length and stride of each axis but the elements'.
     axes: Vec<(Axis, u32, u64)>,
+    /// Those of the first of two token axes.
+    kernel_blocks: Option<(u32, u64)>,
+    tokens_per_entry: Option<u32>,
     row_bytes: u64,
     layers: Vec<u32>,
     roles: Vec<Role>,
@@ -92,7 +96,7 @@ impl View {
     ///
     /// # Errors
     /// [`InvalidInput`](crate::Cause::InvalidInput) if the three lists differ in length, or an axis
-    /// is empty, repeated or, for elements, not contiguous.
+    /// is empty, named too often or, for elements, not contiguous.
     pub fn new(element: Element, axes: &[Axis], shape: &[u64], strides: &[u64]) -> Result<Self> {
         let (names, lengths, steps) = (axes.len(), shape.len(), strides.len());
         ensure!(
@@ -102,6 +106,7 @@ impl View {
         );
         let mut row_bytes = u64::from(element.bits().div_ceil(8));
         let mut outer: Vec<(Axis, u32, u64)> = Vec::new();
+        let mut kernel_blocks = None;
         for ((&axis, &length), &stride) in axes.iter().zip(shape).zip(strides).rev() {
             let fits = u32::try_from(length).ok().filter(|&length| length > 0);
             let unfit = || error!(InvalidInput, "the {axis} axis has length {length}");
@@ -113,10 +118,12 @@ impl View {
                     "the element axis is not contiguous: its stride is {stride}, not {row_bytes}"
                 );
                 row_bytes = row_bytes.saturating_mul(length.into());
-            } else {
-                let repeated = outer.iter().any(|other| other.0 == axis);
-                ensure!(!repeated, InvalidInput, "the {axis} axis is named twice");
+            } else if outer.iter().all(|other| other.0 != axis) {
                 outer.push((axis, length, stride));
+            } else {
+                ensure!(axis == Axis::Token, InvalidInput, "the {axis} axis is named twice");
+                let third = kernel_blocks.replace((length, stride)).is_some();
+                ensure!(!third, InvalidInput, "the token axis is named more than twice");
             }
         }
         let has = |axis| axes.contains(&axis);
@@ -129,6 +136,8 @@ impl View {
         Ok(Self {
             element,
             axes: outer,
+            kernel_blocks,
+            tokens_per_entry: None,
             row_bytes,
             layers,
             roles,
@@ -158,6 +167,13 @@ impl View {
         Self { heads: Some((heads, total)), ..self }
     }
 
+    /// Says that the token or slot axis counts entries of this many tokens. Without this,
+    /// [`buffers`](Self::buffers) takes [the group's word](Group::tokens_per_entry).
+    #[must_use]
+    pub fn with_tokens_per_entry(self, tokens: u32) -> Self {
+        Self { tokens_per_entry: Some(tokens), ..self }
+    }
+
     /// Says where the first element is. The default is the start of region 0.
     #[must_use]
     pub fn at(self, region: u32, offset: u64) -> Self {
@@ -167,25 +183,41 @@ impl View {
     /// A group of all this tensor's blocks. Only a slot axis needs `tokens_per_block`; slots after
     /// its last whole block go unused.
     pub fn group(&self, tokens_per_block: Option<u32>) -> Result<Group> {
+        let entry = self.tokens_per_entry.unwrap_or(1);
+        let (blocks, tokens) = self.paged(tokens_per_block, entry)?;
+        Ok(Group::new(blocks, tokens).with_tokens_per_entry(entry))
+    }
+
+    /// The number of blocks and the tokens of each, if an entry has `entry` tokens.
+    fn paged(&self, tokens_per_block: Option<u32>, entry: u32) -> Result<(u32, u32)> {
+        let allowed = (1..=MAX_TOKENS).contains(&entry);
+        ensure!(allowed, InvalidInput, "tokens_per_entry is {entry}, not 1 to {MAX_TOKENS}");
+        let each = if entry == 1 { String::new() } else { format!(" entries of {entry} tokens") };
         let Some((slots, _)) = self.find(Axis::Slot) else {
-            let tokens = self.axis(Axis::Token).0;
+            let length = self.axis(Axis::Token).0;
+            let length = length.saturating_mul(self.kernel_blocks.map_or(1, |it| it.0));
+            let tokens = length.saturating_mul(entry);
             let stated = tokens_per_block.unwrap_or(tokens);
             ensure!(
                 stated == tokens,
                 InvalidInput,
-                "tokens_per_block is {stated}, but the token axis has length {tokens}"
+                "tokens_per_block is {stated}, but the token axis has length {length}{each}"
             );
-            return Ok(Group::new(self.axis(Axis::Block).0, tokens));
+            return Ok((self.axis(Axis::Block).0, tokens));
         };
-        let tokens = tokens_per_block.filter(|tokens| (1..=slots).contains(tokens));
-        let unknown = || error!(InvalidInput, "the slot axis needs tokens_per_block, 1 to {slots}");
-        tokens.map(|tokens| Group::new(slots / tokens, tokens)).ok_or_else(unknown)
+        let fits =
+            |tokens: &u32| tokens.is_multiple_of(entry) && (1..=slots).contains(&(tokens / entry));
+        let unfit =
+            || error!(InvalidInput, "the slot axis needs tokens_per_block, 1 to {slots}{each}");
+        let tokens = tokens_per_block.filter(fits).ok_or_else(unfit)?;
+        Ok((slots / (tokens / entry), tokens))
     }
 
     /// A buffer for each layer and role, in `group`, which is the layout's group number `index`.
     /// The tensor must have room for that group's blocks.
     pub fn buffers(&self, index: u32, group: &Group) -> Result<Vec<Buffer>> {
-        let (have, need) = (self.group(Some(group.tokens_per_block))?.blocks, group.blocks);
+        let entry = self.tokens_per_entry.unwrap_or(group.tokens_per_entry);
+        let (have, need) = (self.paged(Some(group.tokens_per_block), entry)?.0, group.blocks);
         ensure!(have >= need, InvalidInput, "the tensor has {have} blocks, and its group {need}");
         let (layers, roles) = (self.layers.len(), self.roles.len());
         ensure!(
@@ -201,9 +233,11 @@ impl View {
         let head_stride = self.stride_for(Axis::Head, heads.len())?;
         // What saturates here and below is refused by `Layout::new`.
         let (block_stride, token_stride) = match self.find(Axis::Slot) {
-            Some((_, slot)) => (slot.saturating_mul(group.tokens_per_block.into()), slot),
+            Some((_, slot)) => (slot.saturating_mul((group.tokens_per_block / entry).into()), slot),
             None => (self.axis(Axis::Block).1, self.axis(Axis::Token).1),
         };
+        let (kernel_blocks, kernel_stride) = self.kernel_blocks.unwrap_or((1, 0));
+        let tokens_per_entry = (entry != group.tokens_per_entry).then_some(entry);
         let step =
             |offset: u64, steps, stride: u64| offset.saturating_add(stride.saturating_mul(steps));
         let mut buffers = Vec::new();
@@ -213,8 +247,9 @@ impl View {
                     .with_heads(heads.clone(), total)
                     .in_group(index)
                     .at(self.region, step(step(self.offset, l, layer_stride), r, role_stride))
-                    .with_strides(block_stride, head_stride, token_stride);
-                buffers.push(buffer);
+                    .with_strides(block_stride, head_stride, token_stride)
+                    .with_kernel_blocks(kernel_blocks, kernel_stride);
+                buffers.push(Buffer { tokens_per_entry, ..buffer });
             }
         }
         Ok(buffers)

@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use super::Element;
+use super::{Element, Pages};
 use crate::Error;
 use crate::error::{error, printable};
 
@@ -126,13 +126,33 @@ pub struct Group {
     pub stripe: Stripe,
     /// An earlier group whose block numbers, and perhaps memory, this one draws on.
     pub shares_blocks_with: Option<u32>,
+    /// The token axis is untrue: what lies in a head of a block, or of a kernel block, is opaque.
+    /// It moves whole if it holds any wanted token, and in a stream only once a mark has reached its
+    /// end. Both sides must say so, and have the same size of it.
+    #[serde(default)]
+    pub whole_blocks: bool,
+    /// How many tokens one entry of the token axis stands for. An entry exists once its last token
+    /// does. Blocks, windows, requests and marks still count tokens.
+    #[serde(default = "one")]
+    pub tokens_per_entry: u32,
+}
+
+fn one() -> u32 {
+    1
 }
 
 impl Group {
     /// A group that keeps every token and has its own blocks.
     pub fn new(blocks: u32, tokens_per_block: u32) -> Self {
-        let (lifetime, stripe) = (Lifetime::Full, Stripe::WHOLE);
-        Self { blocks, tokens_per_block, lifetime, stripe, shares_blocks_with: None }
+        Self {
+            blocks,
+            tokens_per_block,
+            lifetime: Lifetime::Full,
+            stripe: Stripe::WHOLE,
+            shares_blocks_with: None,
+            whole_blocks: false,
+            tokens_per_entry: 1,
+        }
     }
 
     /// A group of recurrent layers, with room for the state of `slots` requests.
@@ -158,6 +178,18 @@ impl Group {
         Self { shares_blocks_with: Some(group), ..self }
     }
 
+    /// Sets [`whole_blocks`](Self::whole_blocks).
+    #[must_use]
+    pub fn with_whole_blocks(self) -> Self {
+        Self { whole_blocks: true, ..self }
+    }
+
+    /// Sets [`tokens_per_entry`](Self::tokens_per_entry).
+    #[must_use]
+    pub fn with_tokens_per_entry(self, tokens_per_entry: u32) -> Self {
+        Self { tokens_per_entry, ..self }
+    }
+
     /// The length of this group's block table in a request of `tokens` tokens.
     pub fn positions(&self, tokens: u32) -> u32 {
         self.extent(tokens).div_ceil(self.tokens_per_block.max(1))
@@ -171,6 +203,18 @@ impl Group {
         position.checked_rem(self.stripe.count) == Some(self.stripe.index)
             && !cached
             && self.live_in(position, tokens).next().is_some()
+    }
+
+    /// Recurrent state has no token axis to be untrue.
+    pub(crate) fn moves_whole(&self) -> bool {
+        self.whole_blocks && self.lifetime != Lifetime::Recurrent
+    }
+
+    /// The tokens of a request that its window has left behind.
+    pub(crate) fn dropped(&self, tokens: u32) -> Range<u32> {
+        let Lifetime::Window { tokens: window, sinks } = self.lifetime else { return 0..0 };
+        let sinks = sinks.min(tokens);
+        sinks..tokens.saturating_sub(window.saturating_sub(1)).max(sinks)
     }
 
     /// The length of the token axis. Recurrent state counts as a single token.
@@ -190,13 +234,7 @@ impl Group {
         tokens: u32,
     ) -> impl Iterator<Item = Range<u32>> {
         let end = self.extent(tokens);
-        let (sinks, recent) = match self.lifetime {
-            Lifetime::Window { tokens: window, sinks } => {
-                let sinks = sinks.min(end);
-                (sinks, end.saturating_sub(window.saturating_sub(1)).max(sinks))
-            }
-            Lifetime::Full | Lifetime::Recurrent => (0, 0),
-        };
+        let Range { start: sinks, end: recent } = self.dropped(tokens);
         let [first, last] =
             [positions.start, positions.end].map(|it| it.saturating_mul(self.tokens_per_block));
         [first..sinks.min(last), recent.max(first)..end.min(last)]
@@ -209,6 +247,9 @@ impl Group {
 ///
 /// The `head_dim` elements of a head and token are contiguous, and start at
 /// `offset + block * block_stride + local_head * head_stride + token_in_block * token_stride`.
+///
+/// With kernel blocks, `kernel_block * kernel_stride` is added, and tokens count from the kernel
+/// block's first. With entries of several tokens, the token stride steps from entry to entry.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Buffer {
@@ -236,6 +277,16 @@ pub struct Buffer {
     pub head_stride: u64,
     /// Bytes from one token to the next.
     pub token_stride: u64,
+    /// Replaces [its group's](Group::tokens_per_entry), so that layers of unequal compression can
+    /// share a block table.
+    #[serde(default)]
+    pub tokens_per_entry: Option<u32>,
+    /// How many of the attention kernel's blocks make up one of the group's.
+    #[serde(default = "one")]
+    pub kernel_blocks: u32,
+    /// Bytes from one kernel block to the next within a block.
+    #[serde(default)]
+    pub kernel_stride: u64,
 }
 
 impl Buffer {
@@ -254,6 +305,9 @@ impl Buffer {
             block_stride: 0,
             head_stride: 0,
             token_stride: 0,
+            tokens_per_entry: None,
+            kernel_blocks: 1,
+            kernel_stride: 0,
         }
     }
 
@@ -281,17 +335,30 @@ impl Buffer {
         Self { block_stride: block, head_stride: head, token_stride: token, ..self }
     }
 
+    /// Sets [`tokens_per_entry`](Self::tokens_per_entry).
+    #[must_use]
+    pub fn with_tokens_per_entry(self, tokens: u32) -> Self {
+        Self { tokens_per_entry: Some(tokens), ..self }
+    }
+
+    /// Says that a block is `count` kernel blocks, `stride` bytes apart.
+    #[must_use]
+    pub fn with_kernel_blocks(self, count: u32, stride: u64) -> Self {
+        Self { kernel_blocks: count, kernel_stride: stride, ..self }
+    }
+
     /// The bytes of one head and token.
     pub fn head_bytes(&self) -> u64 {
         u64::from(self.head_dim) * u64::from(self.element.bits()) / 8
     }
 
-    /// The block, head and token axes, as (count, stride).
-    pub(crate) fn axes(&self, group: &Group) -> [(u64, u64); 3] {
+    /// The block, kernel block, head and token axes, as (count, stride).
+    pub(crate) fn axes(&self, group: &Group) -> [(u64, u64); 4] {
         [
             (group.blocks.into(), self.block_stride),
+            (self.kernel_blocks.into(), self.kernel_stride),
             (self.heads.len() as u64, self.head_stride),
-            (group.tokens_per_block.into(), self.token_stride),
+            (Pages::of(self, group).rows.into(), self.token_stride),
         ]
     }
 

@@ -21,20 +21,47 @@ pub struct Tensor {
     pub heads: u32,
     /// Elements for each head and token.
     pub head_dim: u32,
-    /// Which tokens are kept. Tensors with equal lifetimes form a layer group.
+    /// Which tokens are kept. Tensors that agree on this and the next two form a layer group.
     pub lifetime: Lifetime,
+    /// Its group's [`whole_blocks`](Group::whole_blocks).
+    pub whole_blocks: bool,
+    /// Its group's [`tokens_per_entry`](Group::tokens_per_entry).
+    pub tokens_per_entry: u32,
 }
 
 impl Tensor {
     /// A tensor that keeps every token.
     pub fn new(layer: u32, role: Role, element: Element, heads: u32, head_dim: u32) -> Self {
-        Self { layer, role, element, heads, head_dim, lifetime: Lifetime::Full }
+        let (lifetime, whole_blocks, tokens_per_entry) = (Lifetime::Full, false, 1);
+        Self { layer, role, element, heads, head_dim, lifetime, whole_blocks, tokens_per_entry }
     }
 
     /// Sets [`lifetime`](Self::lifetime).
     #[must_use]
     pub fn with_lifetime(self, lifetime: Lifetime) -> Self {
         Self { lifetime, ..self }
+    }
+
+    /// Sets [`whole_blocks`](Self::whole_blocks).
+    #[must_use]
+    pub fn with_whole_blocks(self) -> Self {
+        Self { whole_blocks: true, ..self }
+    }
+
+    /// Sets [`tokens_per_entry`](Self::tokens_per_entry).
+    #[must_use]
+    pub fn with_tokens_per_entry(self, tokens_per_entry: u32) -> Self {
+        Self { tokens_per_entry, ..self }
+    }
+
+    fn group(&self, shard: Shard, paging: Paging) -> Group {
+        let group = match self.lifetime {
+            Lifetime::Recurrent => Group::recurrent(paging.slots),
+            lifetime => Group::new(paging.blocks, paging.tokens_per_block)
+                .with_lifetime(lifetime)
+                .with_stripe(shard.stripe()),
+        };
+        Group { whole_blocks: self.whole_blocks, tokens_per_entry: self.tokens_per_entry, ..group }
     }
 }
 
@@ -192,7 +219,7 @@ impl Geometry {
     }
 
     /// One rank's layout, in a single region. Each buffer is a contiguous array of blocks, and
-    /// groups are numbered as their lifetimes first appear on the rank.
+    /// groups are numbered as they first appear on the rank.
     ///
     /// # Errors
     /// [`InvalidInput`](crate::Cause::InvalidInput) for more stages than layers, or a layout that
@@ -210,14 +237,9 @@ impl Geometry {
         );
         let (mut groups, mut buffers, mut offset) = (Vec::<Group>::new(), Vec::new(), 0u64);
         for tensor in self.tensors.iter().filter(|it| shard.layers(layers).contains(&it.layer)) {
-            let known = groups.iter().position(|group| group.lifetime == tensor.lifetime);
-            let index = known.unwrap_or_else(|| {
-                groups.push(match tensor.lifetime {
-                    Lifetime::Recurrent => Group::recurrent(paging.slots),
-                    lifetime => Group::new(paging.blocks, paging.tokens_per_block)
-                        .with_lifetime(lifetime)
-                        .with_stripe(shard.stripe()),
-                });
+            let group = tensor.group(shard, paging);
+            let index = groups.iter().position(|known| *known == group).unwrap_or_else(|| {
+                groups.push(group);
                 groups.len() - 1
             });
             let buffer = Buffer::new(tensor.layer, tensor.role, tensor.element, tensor.head_dim)
@@ -236,7 +258,7 @@ impl Geometry {
 
 /// Gives a buffer dense strides. Also returns where the next buffer may start.
 fn pack(buffer: Buffer, group: &Group, order: Order) -> Option<(Buffer, u64)> {
-    let [(blocks, _), (heads, _), (tokens, _)] = buffer.axes(group);
+    let [(blocks, _), _, (heads, _), (tokens, _)] = buffer.axes(group);
     let row = buffer.head_bytes();
     let (head, token) = match order {
         Order::Hnd => (row.checked_mul(tokens)?, row),

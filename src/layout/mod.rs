@@ -6,6 +6,7 @@ mod describe;
 mod element;
 mod geometry;
 mod overlap;
+mod pages;
 mod plan;
 mod route;
 mod tile;
@@ -19,6 +20,7 @@ pub use axes::{Axis, View};
 pub use describe::{Buffer, Group, Lifetime, Role, Stripe};
 pub use element::Element;
 pub use geometry::{Geometry, Order, Paging, Shard, Tensor};
+pub(crate) use pages::Pages;
 pub use plan::{Plan, Tiles};
 pub use route::{HeadRoute, Pairing, route};
 pub use tile::{End, HeadCopy, Place, Span, Tile};
@@ -112,6 +114,19 @@ impl Layout {
         self.buffers.iter().find(|buffer| (buffer.layer, buffer.role) == (layer, role))
     }
 
+    /// The entries of a buffer's token axis that computing `tokens` writes, if this rank holds it.
+    /// The arrays of [`Lease::write`](crate::Lease::write) and its kin have one row for each.
+    ///
+    /// They are the tokens themselves in a plain buffer. Otherwise they are the compressed entries
+    /// that end among the tokens, or with [`Group::whole_blocks`] all the entries of each block or
+    /// kernel block that has one of the tokens. Recurrent state has the one entry 0.
+    pub fn entries(&self, layer: u32, role: Role, tokens: Range<u32>) -> Option<Range<u32>> {
+        let buffer = self.buffer(layer, role)?;
+        let group = self.group_of(buffer);
+        let recurrent = group.lifetime == Lifetime::Recurrent;
+        Some(if recurrent { 0..1 } else { Pages::of(buffer, group).written(&tokens) })
+    }
+
     /// How many bytes each memory region must have.
     pub fn region_sizes(&self) -> Vec<u64> {
         let mut sizes = Vec::new();
@@ -184,6 +199,7 @@ fn check_group(groups: &[Group], index: usize) -> Result<()> {
     for (field, value, limit) in [
         ("blocks", group.blocks, MAX_BLOCKS),
         ("tokens_per_block", group.tokens_per_block, MAX_TOKENS),
+        ("tokens_per_entry", group.tokens_per_entry, MAX_TOKENS),
         ("stripe count", group.stripe.count, crate::limits::MAX_TEAM),
     ] {
         let allowed = (1..=limit).contains(&value);
@@ -197,9 +213,10 @@ fn check_group(groups: &[Group], index: usize) -> Result<()> {
             ensure!(tokens > 0, InvalidInput, "group {index}: the window is empty");
         }
         Lifetime::Recurrent => ensure!(
-            group.tokens_per_block == 1 && count == 1,
+            group.tokens_per_block == 1 && group.tokens_per_entry == 1 && count == 1,
             InvalidInput,
-            "group {index}: recurrent state has one slot, so tokens_per_block and stripes are 1"
+            "group {index}: recurrent state has one slot, so tokens_per_block, tokens_per_entry \
+             and stripes are 1"
         ),
     }
     if let Some(other) = group.shares_blocks_with {
@@ -214,7 +231,7 @@ fn check_group(groups: &[Group], index: usize) -> Result<()> {
 }
 
 fn check_buffer(buffer: &Buffer, groups: &[Group]) -> Result<()> {
-    let Buffer { heads, total_heads, head_dim, element, .. } = buffer;
+    let Buffer { heads, total_heads, head_dim, element, kernel_blocks, .. } = buffer;
     let group = groups.get(buffer.group as usize);
     let group = group.ok_or_else(|| error!(InvalidInput, "{buffer}: no group {}", buffer.group))?;
     ensure!(buffer.layer < u32::MAX, InvalidInput, "{buffer}: the layer number is too large");
@@ -229,11 +246,31 @@ fn check_buffer(buffer: &Buffer, groups: &[Group]) -> Result<()> {
         InvalidInput,
         "{buffer}: head_dim {head_dim} of {element} is not 1 to {MAX_HEAD_BYTES} whole bytes"
     );
+    let (block, entry) =
+        (group.tokens_per_block, buffer.tokens_per_entry.unwrap_or(group.tokens_per_entry));
+    ensure!(
+        block.is_multiple_of(*kernel_blocks),
+        InvalidInput,
+        "{buffer}: a block of {block} tokens is not {kernel_blocks} equal kernel blocks"
+    );
+    let page = block / kernel_blocks;
+    ensure!(
+        page.is_multiple_of(entry),
+        InvalidInput,
+        "{buffer}: tokens_per_entry is {entry}, which does not divide a block of {page} tokens"
+    );
     ensure!(
         (buffer.region as usize) < MAX_BUFFERS
             && buffer.end(group).is_some_and(|end| end < 1 << 48),
         InvalidInput,
         "{buffer}: its region, offset or strides are too large"
+    );
+    let last_page = Pages::of(buffer, group).number(group.blocks - 1, kernel_blocks - 1);
+    ensure!(
+        last_page <= u32::MAX.into(),
+        InvalidInput,
+        "{buffer}: its block and kernel block strides need a common factor above {} bytes",
+        pages::stride(buffer)
     );
     Ok(())
 }

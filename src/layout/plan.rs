@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::route::Class;
-use super::{Group, HeadCopy, Lifetime, Pairing, Span, Tile, check_tokens};
+use super::{HeadCopy, Lifetime, Pages, Pairing, Span, Tile, check_tokens};
 use crate::error::{ensure, error};
 use crate::limits::MAX_HEAD_BYTES;
 use crate::proto::{Part, Tables, Want};
@@ -26,7 +26,7 @@ pub struct Plan {
     send_tokens: u32,
     src: Option<Arc<Tables>>,
     dst: Option<Arc<Tables>>,
-    /// For each class and head copy, the tokens below this have been planned.
+    /// For each class and head copy, the rows below this have been planned.
     marks: Vec<Vec<u32>>,
 }
 
@@ -84,67 +84,92 @@ impl Plan {
         let mut batches = VecDeque::new();
         let pairing = self.pairing.clone();
         for (index, class) in pairing.classes.iter().enumerate() {
-            let ready = |part: &Part| match pairing.dst.groups()[class.dst_group].lifetime {
+            let pages = &class.dst_pages;
+            let recurrent = pairing.dst.groups()[class.dst_group].lifetime == Lifetime::Recurrent;
+            let all_rows = pages.existing(self.want.tokens);
+            let ready = |tokens: u32| match recurrent {
                 // State is final only once the layer has seen every token.
-                Lifetime::Recurrent => u32::from(part.tokens >= self.want.tokens),
-                Lifetime::Full | Lifetime::Window { .. } => part.tokens.min(self.want.tokens),
+                true => u32::from(tokens >= self.send_tokens),
+                // A whole page waits for its end even if gen wants less: ctx may be writing the rest.
+                false => pages.finished(tokens).min(all_rows),
             };
-            let mut by_tokens: BTreeMap<(u32, u32), (u32, Vec<HeadCopy>)> = BTreeMap::new();
-            for (&(layer, head_copy), mark) in class.copies.iter().zip(&mut self.marks[index]) {
+            let mut by_rows: BTreeMap<(u32, u32), (u32, Vec<HeadCopy>)> = BTreeMap::new();
+            for (&(layer, copy), mark) in class.copies.iter().zip(&mut self.marks[index]) {
                 let naming = parts.clone().into_iter().filter(|part| part.layers.contains(&layer));
-                if let Some(to) = naming.map(ready).max().filter(|to| *mark < *to) {
+                let reach = naming.map(|part| part.tokens).max().map(ready);
+                if let Some(to) = reach.filter(|to| *mark < *to) {
                     let from = std::mem::replace(mark, to);
-                    by_tokens.entry((from, to)).or_insert((layer, Vec::new())).1.push(head_copy);
+                    by_rows.entry((from, to)).or_insert((layer, Vec::new())).1.push(copy);
                 }
             }
-            for ((from, to), (layer, copies)) in by_tokens {
+            for ((from, to), (layer, copies)) in by_rows {
                 let widest = copies.iter().map(HeadCopy::token_bytes).max().unwrap_or(1);
                 let longest = (u64::from(MAX_HEAD_BYTES) / widest) as u32;
-                let spans = self.spans(class, layer, from..to, longest)?;
+                let spans = match (class.src_pages.per_block, pages.per_block) {
+                    (1, 1) => self.spans::<false>(class, layer, from..to, longest),
+                    _ => self.spans::<true>(class, layer, from..to, longest),
+                }?;
+                self.check_window(class, layer, pages.tokens_of(&(from..to)))?;
                 if !spans.is_empty() {
                     batches.push_back(Batch { copies, spans: spans.into() });
                 }
             }
         }
-        Ok(Tiles { batches, head_copy: 0, span: 0 })
+        Ok(Tiles { batches, copy: 0, span: 0 })
     }
 
-    /// Cuts the wanted tokens `within` a range at both sides' block edges.
-    fn spans(
+    /// The wanted tokens `within` a range.
+    fn wanted(&self, class: &Class, within: Range<u32>) -> impl Iterator<Item = Range<u32>> {
+        let all = &self.want.ranges[class.dst_group];
+        all[all.partition_point(|range| range.end <= within.start)..]
+            .iter()
+            .map(move |range| range.start.max(within.start)..range.end.min(within.end))
+            .take_while(|range| !range.is_empty())
+    }
+
+    /// A block that ctx holds may still have tokens that its window has dropped.
+    fn check_window(&self, class: &Class, layer: u32, tokens: Range<u32>) -> Result<()> {
+        let group = &self.pairing.src.groups()[class.src_group];
+        let dropped = group.dropped(self.send_tokens);
+        let held = |range: &Range<u32>| {
+            let size = group.tokens_per_block;
+            (range.start / size..range.end.div_ceil(size)).any(|it| group.stripe.holds(it))
+        };
+        let both = tokens.start.max(dropped.start)..tokens.end.min(dropped.end);
+        let lost = self.wanted(class, both).find(held);
+        lost.map_or(Ok(()), |tokens| Err(gap("ctx's window", tokens, layer)))
+    }
+
+    /// Cuts the rows of the wanted tokens, `within` a range of rows, at both sides' page edges.
+    /// `SPLIT` says that a side has kernel blocks.
+    fn spans<const SPLIT: bool>(
         &self,
         class: &Class,
         layer: u32,
         within: Range<u32>,
         longest: u32,
     ) -> Result<Vec<Span>> {
-        let from = &self.pairing.src.groups()[class.src_group];
-        let to = &self.pairing.dst.groups()[class.dst_group];
-        let mut src = Walk::new(from, self.src.as_ref().map(|tables| &tables[class.src_group][..]));
-        let mut dst = Walk::new(to, self.dst.as_ref().map(|tables| &tables[class.dst_group][..]));
-        let wanted = &self.want.ranges[class.dst_group];
-        let wanted = &wanted[wanted.partition_point(|range| range.end <= within.start)..];
-        let blocks = within.len().div_ceil(from.tokens_per_block.min(to.tokens_per_block) as usize);
-        let (mut spans, mut before) = (Vec::with_capacity(blocks.min(TYPICAL_MOST_SPANS)), 0);
-        for range in wanted.iter().take_while(|range| range.start < within.end) {
-            let (mut position, end) = (range.start.max(within.start), range.end.min(within.end));
+        let Class { src_group, dst_group, src_pages, dst_pages: pages, .. } = *class;
+        let stripe = self.pairing.src.groups()[src_group].stripe;
+        let mut src = Walk::<SPLIT>::new(src_pages, self.src.as_ref().map(|it| &it[src_group][..]));
+        let mut dst = Walk::<SPLIT>::new(pages, self.dst.as_ref().map(|it| &it[dst_group][..]));
+        let usual = within.len().div_ceil(src_pages.rows.min(pages.rows) as usize);
+        let mut spans = Vec::with_capacity(usual.min(TYPICAL_MOST_SPANS));
+        let (mut position, mut before) = (0, 0);
+        for wanted in self.wanted(class, pages.tokens_of(&within)) {
+            let Range { start, end } = pages.covering(&wanted);
+            // Two ranges may share an entry or a whole page, which moves once.
+            position = start.max(position);
             src.seek(position);
             dst.seek(position);
             while position < end {
                 let tokens = src.room().min(dst.room()).min(end - position).min(longest);
-                if from.stripe.holds(src.index) {
-                    let cut = position..position + tokens;
-                    let Some(src_block) = src.block() else { return Err(gap("ctx", cut, layer)) };
-                    let Some(dst_block) = dst.block() else { return Err(gap("gen", cut, layer)) };
-                    if from.lifetime != Lifetime::Full {
-                        // A held block may still have tokens that ctx's window has dropped.
-                        let live = from.live_in(src.index, self.send_tokens);
-                        let kept = live
-                            .map(|it| it.end.min(cut.end).saturating_sub(it.start.max(cut.start)));
-                        if kept.sum::<u32>() < tokens {
-                            return Err(gap("ctx's window", cut, layer));
-                        }
-                    }
-                    let (src_token, dst_token) = (src.token, dst.token);
+                if stripe.holds(src.index) {
+                    let lacks =
+                        |side| gap(side, pages.tokens_of(&(position..position + tokens)), layer);
+                    let Some(src_block) = src.page() else { return Err(lacks("ctx")) };
+                    let Some(dst_block) = dst.page() else { return Err(lacks("gen")) };
+                    let (src_token, dst_token) = (src.row, dst.row);
                     spans.push(Span {
                         src_block,
                         dst_block,
@@ -174,39 +199,47 @@ fn gap(side: &str, tokens: Range<u32>, layer: u32) -> Error {
     error!(Gap, "{side} has no block for tokens {tokens:?} of layer {layer}")
 }
 
-/// A token's place in one side's blocks, which moves on without dividing.
-struct Walk<'a> {
+/// A row's place in one side's blocks, which moves on without dividing.
+struct Walk<'a, const SPLIT: bool> {
     /// Absent on the side whose blocks this end does not know.
     table: Option<&'a [Option<u32>]>,
-    tokens_per_block: u32,
+    pages: Pages,
+    /// The block's place in the table, the page's in the block, and the row's in the page.
     index: u32,
-    token: u32,
+    page: u32,
+    row: u32,
 }
 
-impl<'a> Walk<'a> {
-    fn new(group: &Group, table: Option<&'a [Option<u32>]>) -> Self {
-        Self { table, tokens_per_block: group.tokens_per_block, index: 0, token: 0 }
+impl<'a, const SPLIT: bool> Walk<'a, SPLIT> {
+    fn new(pages: Pages, table: Option<&'a [Option<u32>]>) -> Self {
+        Self { table, pages, index: 0, page: 0, row: 0 }
     }
 
-    fn seek(&mut self, position: u32) {
-        (self.index, self.token) =
-            (position / self.tokens_per_block, position % self.tokens_per_block);
+    fn seek(&mut self, row: u32) {
+        let Pages { rows, per_block, .. } = self.pages;
+        (self.index, self.page) = (row / rows / per_block, row / rows % per_block);
+        self.row = row % rows;
     }
 
     fn room(&self) -> u32 {
-        self.tokens_per_block - self.token
+        self.pages.rows - self.row
     }
 
     /// Moves on by at most the [`room`](Self::room).
-    fn step(&mut self, tokens: u32) {
-        self.token += tokens;
+    fn step(&mut self, rows: u32) {
+        self.row += rows;
         if self.room() == 0 {
-            (self.index, self.token) = (self.index + 1, 0);
+            (self.page, self.row) = (self.page + 1, 0);
+            if !SPLIT || self.page == self.pages.per_block {
+                (self.index, self.page) = (self.index + 1, 0);
+            }
         }
     }
 
-    fn block(&self) -> Option<u32> {
-        self.table.map_or(Some(0), |table| table[self.index as usize])
+    /// The page's number, if the table has its block.
+    fn page(&self) -> Option<u32> {
+        let block = self.table.map_or(Some(0), |table| table[self.index as usize])?;
+        Some(if SPLIT { self.pages.number(block, self.page) as u32 } else { block })
     }
 }
 
@@ -222,7 +255,7 @@ struct Batch {
 #[derive(Debug, Default)]
 pub struct Tiles {
     batches: VecDeque<Batch>,
-    head_copy: usize,
+    copy: usize,
     span: usize,
 }
 
@@ -235,14 +268,14 @@ impl Tiles {
         self.batches.iter().map(bytes).sum()
     }
 
-    /// The next tile: as many whole head copies as fit in `limit` bytes, or else as many spans of one
-    /// head copy, and at least one.
+    /// The next tile: as many whole head copies as fit in `limit` bytes, or else as many spans of
+    /// one head copy, and at least one.
     pub fn cut(&mut self, limit: u64) -> Option<Tile> {
         let Batch { copies, spans } = self.batches.front()?;
-        let (first, rest) = (self.head_copy, &spans[self.span..]);
+        let (first, rest) = (self.copy, &spans[self.span..]);
         let (tokens, mut bytes) = (Span::total(rest), 0);
-        let fits = |head_copy: &&HeadCopy| {
-            bytes += head_copy.token_bytes() * tokens;
+        let fits = |copy: &&HeadCopy| {
+            bytes += copy.token_bytes() * tokens;
             bytes <= limit
         };
         let whole =
@@ -250,13 +283,13 @@ impl Tiles {
         let room = limit / copies[first].token_bytes();
         let taken = rest
             .partition_point(|span| u64::from(span.before + span.tokens - rest[0].before) <= room);
-        let (lane_end, span_end) = (first + whole.max(1), self.span + taken.max(1));
-        let tile = Tile::new(copies[first..lane_end].to_vec(), spans.clone(), self.span..span_end);
-        (self.head_copy, self.span) =
-            if span_end == spans.len() { (lane_end, 0) } else { (first, span_end) };
-        if self.head_copy == copies.len() {
+        let (copy_end, span_end) = (first + whole.max(1), self.span + taken.max(1));
+        let tile = Tile::new(copies[first..copy_end].to_vec(), spans.clone(), self.span..span_end);
+        (self.copy, self.span) =
+            if span_end == spans.len() { (copy_end, 0) } else { (first, span_end) };
+        if self.copy == copies.len() {
             self.batches.pop_front();
-            self.head_copy = 0;
+            self.copy = 0;
         }
         Some(tile)
     }

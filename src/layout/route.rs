@@ -1,12 +1,12 @@
 //! The part of a plan that is the same for every request: which ctx rank gives which heads.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Buffer, HeadCopy, Layout, Lifetime, Place};
+use super::{Buffer, HeadCopy, Layout, Lifetime, Pages, Place};
 use crate::Result;
 use crate::error::{ensure, error};
 use crate::limits::{MAX_HEAD_BYTES, MAX_LEGS};
@@ -114,6 +114,12 @@ fn check_match(ctx: &Layout, src: &Buffer, wanted: &Layout, dst: &Buffer) -> Res
     same!("head_dim", src.head_dim, dst.head_dim);
     same!("total_heads", src.total_heads, dst.total_heads);
     same!("lifetime", kind(ctx, src), kind(wanted, dst));
+    let (from, to) = (Pages::of(src, ctx.group_of(src)), Pages::of(dst, wanted.group_of(dst)));
+    same!("whole_blocks", from.whole, to.whole);
+    if from.whole {
+        same!("with whole_blocks, the block size", from.tokens(), to.tokens());
+    }
+    same!("tokens_per_entry", from.tokens_per_row, to.tokens_per_row);
     Ok(())
 }
 
@@ -132,17 +138,19 @@ fn check_roles(wanted: &Layout, ctx: &[&Layout]) -> Result<()> {
     Ok(())
 }
 
-/// The head routes that move between two groups, and so share their token spans.
+/// The head routes that move between two groups with the same pages, and so share their spans.
 #[derive(Debug)]
 pub(super) struct Class {
     pub src_group: usize,
     pub dst_group: usize,
+    pub src_pages: Pages,
+    pub dst_pages: Pages,
     /// Each head route's layer and head copy.
     pub copies: Vec<(u32, HeadCopy)>,
 }
 
-/// Two ranks' layouts and the checked head routes between them. Both ends of a link build the same one,
-/// but for the addresses.
+/// Two ranks' layouts and the checked head routes between them. Both ends of a link build the same
+/// one, but for the addresses.
 #[derive(Debug)]
 pub struct Pairing {
     pub(super) src: Arc<Layout>,
@@ -159,42 +167,43 @@ impl Pairing {
         routes: &[HeadRoute],
     ) -> Result<Self> {
         ensure!(routes.len() <= MAX_LEGS, Protocol, "more than {MAX_LEGS} routes");
-        let mut classes: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        for (number, head_route) in (0..).zip(routes) {
-            let ends = src
-                .buffers()
-                .get(head_route.src as usize)
-                .zip(dst.buffers().get(head_route.dst as usize));
-            let (from, to) =
-                ends.ok_or_else(|| error!(Protocol, "{head_route:?} names no buffer"))?;
-            let holds = |it: &Buffer| {
-                it.heads.start <= head_route.heads.start && head_route.heads.end <= it.heads.end
-            };
+        let (mut classes, mut indices) = (Vec::new(), HashMap::new());
+        for (number, route) in (0..).zip(routes) {
+            let (from, to) = (src.buffers().get(route.src as usize))
+                .zip(dst.buffers().get(route.dst as usize))
+                .ok_or_else(|| error!(Protocol, "{route:?} names no buffer"))?;
+            let heads = &route.heads;
+            let holds = |it: &Buffer| it.heads.start <= heads.start && heads.end <= it.heads.end;
             ensure!(
                 (from.layer, from.role) == (to.layer, to.role)
                     && holds(from)
                     && holds(to)
                     && (1..=MAX_HEAD_BYTES.into())
-                        .contains(&(head_route.heads.len() as u64 * to.head_bytes())),
+                        .contains(&(heads.len() as u64 * to.head_bytes())),
                 Protocol,
-                "{head_route:?} does not fit {from} and {to}"
+                "{route:?} does not fit {from} and {to}"
             );
             check_match(&src, from, &dst, to)?;
-            let head_copy = HeadCopy {
-                src: place(from, src_bases, head_route.heads.start),
-                dst: place(to, dst_bases, head_route.heads.start),
-                heads: head_route.heads.len() as u32,
+            let copy = HeadCopy {
+                src: place(from, src_bases, heads.start),
+                dst: place(to, dst_bases, heads.start),
+                heads: heads.len() as u32,
                 head_bytes: to.head_bytes() as u32,
                 number,
                 token_major: from.token_stride > from.head_stride,
             };
-            classes
-                .entry((from.group as usize, to.group as usize))
-                .or_default()
-                .push((to.layer, head_copy));
+            let (src_group, src_pages) = (from.group as usize, Pages::of(from, src.group_of(from)));
+            let (dst_group, dst_pages) = (to.group as usize, Pages::of(to, dst.group_of(to)));
+            let key = (src_group, dst_group, src_pages, dst_pages);
+            let index = *indices.entry(key).or_insert_with(|| {
+                classes.push(Class { src_group, dst_group, src_pages, dst_pages, copies: vec![] });
+                classes.len() - 1
+            });
+            classes[index].copies.push((to.layer, copy));
         }
-        let class = |((src_group, dst_group), copies)| Class { src_group, dst_group, copies };
-        Ok(Self { src, dst, classes: classes.into_iter().map(class).collect() })
+        // The sort is stable, so classes of the same groups stay in the order of their first routes.
+        classes.sort_by_key(|class| (class.src_group, class.dst_group));
+        Ok(Self { src, dst, classes })
     }
 }
 

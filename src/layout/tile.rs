@@ -3,11 +3,13 @@
 //! A head copy is a range of heads of one buffer. A span is a run of tokens inside one block on each
 //! side. A head copy and a span make a cell, so a tile's description grows with their sum while its
 //! bytes grow with their product.
+//!
+//! Here and in the back ends, a block is a numbered [page](super::pages) and a token is a row of it.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::Buffer;
+use super::{Buffer, pages};
 
 /// One of a tile's two sides.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,7 +33,7 @@ impl Place {
         let skipped = u64::from(first_head - buffer.heads.start) * buffer.head_stride;
         Self {
             address: base + buffer.offset + skipped,
-            block: buffer.block_stride,
+            block: pages::stride(buffer),
             head: buffer.head_stride,
             token: buffer.token_stride,
         }
@@ -149,29 +151,28 @@ impl Tile {
     /// only the addresses then count.
     pub fn pack(&mut self, end: End, mut address: u64) {
         let tokens = Span::total(self.spans());
-        for head_copy in &mut self.copies {
-            let place = if end == End::Src { &mut head_copy.src } else { &mut head_copy.dst };
+        for copy in &mut self.copies {
+            let place = if end == End::Src { &mut copy.src } else { &mut copy.dst };
             place.address = address;
-            address += head_copy.token_bytes() * tokens;
+            address += copy.token_bytes() * tokens;
         }
         self.packed = Some(end);
     }
 
     #[inline]
-    pub fn cell(&self, end: End, head_copy: &HeadCopy, span: &Span) -> Cell {
+    pub fn cell(&self, end: End, copy: &HeadCopy, span: &Span) -> Cell {
         let (place, block, token) = match end {
-            End::Src => (&head_copy.src, span.src_block, span.src_token),
-            End::Dst => (&head_copy.dst, span.dst_block, span.dst_token),
+            End::Src => (&copy.src, span.src_block, span.src_token),
+            End::Dst => (&copy.dst, span.dst_block, span.dst_token),
         };
         if self.packed != Some(end) {
             let offset = u64::from(block) * place.block + u64::from(token) * place.token;
             return Cell { address: place.address + offset, head: place.head, token: place.token };
         }
         let earlier = u64::from(span.before - self.batch[self.range.start].before);
-        let (address, row) =
-            (place.address + earlier * head_copy.token_bytes(), head_copy.head_bytes.into());
-        if head_copy.token_major {
-            Cell { address, head: row, token: head_copy.token_bytes() }
+        let (address, row) = (place.address + earlier * copy.token_bytes(), copy.head_bytes.into());
+        if copy.token_major {
+            Cell { address, head: row, token: copy.token_bytes() }
         } else {
             Cell { address, head: row * u64::from(span.tokens), token: row }
         }
@@ -179,13 +180,12 @@ impl Tile {
 
     /// A cell's rows, merged wherever they are contiguous on both sides.
     #[inline]
-    pub fn runs(&self, head_copy: &HeadCopy, span: &Span) -> Runs {
-        let (src, dst) =
-            (self.cell(End::Src, head_copy, span), self.cell(End::Dst, head_copy, span));
-        let heads = (u64::from(head_copy.heads), src.head, dst.head);
+    pub fn runs(&self, copy: &HeadCopy, span: &Span) -> Runs {
+        let (src, dst) = (self.cell(End::Src, copy, span), self.cell(End::Dst, copy, span));
+        let heads = (u64::from(copy.heads), src.head, dst.head);
         let tokens = (u64::from(span.tokens), src.token, dst.token);
-        let mut loops = if head_copy.token_major { [tokens, heads] } else { [heads, tokens] };
-        let mut bytes = u64::from(head_copy.head_bytes);
+        let mut loops = if copy.token_major { [tokens, heads] } else { [heads, tokens] };
+        let mut bytes = u64::from(copy.head_bytes);
         for axis in loops.iter_mut().rev() {
             if axis.0 > 1 && (axis.1, axis.2) != (bytes, bytes) {
                 break;
@@ -197,8 +197,6 @@ impl Tile {
 
     /// Every cell's runs, in packed order.
     pub fn all_runs(&self) -> impl Iterator<Item = Runs> {
-        self.copies
-            .iter()
-            .flat_map(|head_copy| self.spans().iter().map(|span| self.runs(head_copy, span)))
+        self.copies.iter().flat_map(|copy| self.spans().iter().map(|span| self.runs(copy, span)))
     }
 }

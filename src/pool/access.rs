@@ -6,28 +6,28 @@ use super::BlockSet;
 use super::region::zeros;
 use crate::backend::host;
 use crate::error::{ensure, error};
-use crate::layout::{Buffer, End, HeadCopy, Place, Span, Tile};
+use crate::layout::{Buffer, End, HeadCopy, Pages, Place, Span, Tile};
 use crate::limits::MAX_HEAD_BYTES;
 use crate::{Result, Role};
 
-/// The tokens that a hold keeps of one buffer, among some that the caller names.
+/// The rows that a request keeps of one buffer, among some that the caller names.
 struct Selection {
     tile: Tile,
-    tokens: Range<u32>,
-    row: usize,
+    rows: Range<u32>,
+    row_bytes: usize,
 }
 
 impl Selection {
     fn dense_bytes(&self) -> usize {
-        self.tile.copies().len() * self.tokens.len() * self.row
+        self.tile.copies().len() * self.rows.len() * self.row_bytes
     }
 
     /// Where each stretch of the packed tile lies in the caller's array, in order.
     fn stretches(&self) -> impl Iterator<Item = Range<usize>> {
         (0..self.tile.copies().len()).flat_map(move |head| {
             self.tile.spans().iter().map(move |span| {
-                let first = head * self.tokens.len() + (span.position - self.tokens.start) as usize;
-                first * self.row..(first + span.tokens as usize) * self.row
+                let first = head * self.rows.len() + (span.position - self.rows.start) as usize;
+                first * self.row_bytes..(first + span.tokens as usize) * self.row_bytes
             })
         })
     }
@@ -39,7 +39,7 @@ impl Selection {
 
 impl BlockSet {
     /// # Safety
-    /// Nothing else may use these tokens of this buffer meanwhile.
+    /// Nothing else may use the [entries](crate::Layout::entries) of these tokens meanwhile.
     pub unsafe fn write(
         &self,
         layer: u32,
@@ -110,34 +110,38 @@ impl BlockSet {
             let (place, head_bytes) = (Place::of(buffer, base, head), buffer.head_bytes() as u32);
             HeadCopy { src: place, dst: place, heads: 1, head_bytes, number: 0, token_major: false }
         };
-        let spans = self.spans(buffer, &tokens);
+        let pages = Pages::of(buffer, layout.group_of(buffer));
+        let rows = pages.written(&tokens);
+        let spans = self.spans(buffer, &pages, &rows);
         let all = 0..spans.len();
         let tile = Tile::new(buffer.heads.clone().map(head_copy).collect(), spans.into(), all);
-        Ok(Selection { tile, tokens, row: buffer.head_bytes() as usize })
+        Ok(Selection { tile, rows, row_bytes: buffer.head_bytes() as usize })
     }
 
-    fn spans(&self, buffer: &Buffer, within: &Range<u32>) -> Vec<Span> {
+    fn spans(&self, buffer: &Buffer, pages: &Pages, within: &Range<u32>) -> Vec<Span> {
         let group = self.pool.layout().group_of(buffer);
         let longest = MAX_HEAD_BYTES / buffer.head_bytes() as u32;
-        let (mut spans, mut before) = (Vec::new(), 0);
+        let (mut spans, mut position, mut before) = (Vec::new(), within.start, 0);
         for (index, &block) in (0..).zip(&self.tables[buffer.group as usize]) {
             let Some(block) = block else { continue };
             for live in group.live_in(index, self.tokens) {
-                let end = live.end.min(within.end);
-                for position in (live.start.max(within.start)..end).step_by(longest as usize) {
-                    let (tokens, token) =
-                        (longest.min(end - position), position % group.tokens_per_block);
-                    let (src_block, dst_block, src_token, dst_token) = (block, block, token, token);
+                let rows = pages.covering(&live);
+                let end = rows.end.min(within.end);
+                position = position.max(rows.start);
+                while position < end {
+                    let (page, row) = (position / pages.rows, position % pages.rows);
+                    let number = pages.number(block, page % pages.per_block) as u32;
+                    let tokens = longest.min(end - position).min(pages.rows - row);
                     spans.push(Span {
-                        src_block,
-                        dst_block,
-                        src_token,
-                        dst_token,
+                        src_block: number,
+                        dst_block: number,
+                        src_token: row,
+                        dst_token: row,
                         tokens,
                         position,
                         before,
                     });
-                    before += tokens;
+                    (position, before) = (position + tokens, before + tokens);
                 }
             }
         }
