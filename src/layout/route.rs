@@ -12,7 +12,7 @@ use crate::error::{ensure, error};
 use crate::limits::{MAX_HEAD_BYTES, MAX_LEGS};
 
 /// Some heads of one of gen's buffers, and the ctx buffer that they come from.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct HeadRoute {
     pub src: u32,
     pub dst: u32,
