@@ -60,7 +60,7 @@ impl UcxCarrier {
         ensure!(pieces.runs.iter().any(|run| run.1 > 0), InvalidInput, "a chunk is empty");
         if pieces.on_device {
             ensure!(pieces.runs.len() == 1, InvalidInput, "a chunk on a device must be one run");
-            let supported = self.port.setup.takes_device_memory;
+            let supported = self.port.options.takes_device_memory;
             ensure!(supported, Unavailable, "this UCX cannot move device memory");
         }
         Ok(())

@@ -1,4 +1,11 @@
-//! Loads libucp, once for the process.
+//! Loads libucp, once for the process, in a way that is safe beside the host's other threads.
+//!
+//! Left alone, UCX's initialiser assumes that it runs before any thread has started. It takes signal
+//! handlers, patches `mmap` and its kin in libc, and tests the patches by moving the program break up
+//! and back without malloc's lock. That unmaps whatever the main heap gained meanwhile.
+//!
+//! So the initialiser is told to do none of this. If the patches are allowed again afterwards, UCX
+//! makes them when a context needs them, and then tests them without moving the break.
 
 use std::error::Error as _;
 use std::ffi::{CStr, OsStr, c_void};
@@ -7,8 +14,8 @@ use std::sync::LazyLock;
 
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
-use super::signals;
-use super::sys::{Functions, Status, UCS_OK};
+use super::environment;
+use super::sys::{Functions, MemoryOptions, Status, UCM_MMAP_HOOK_BISTRO, UCS_OK};
 use crate::error::{ensure, error};
 use crate::{Cause, Error, Result};
 
@@ -17,6 +24,16 @@ pub type Version = (u32, u32);
 
 /// The oldest release that kvferry works with, and the interface that it asks for.
 pub const OLDEST: Version = (1, 13);
+
+/// Earlier releases patch a function while another thread may be running its first instructions.
+const PATCHES_SAFELY: Version = (1, 16);
+
+const HOOK_MODE: &str = "UCX_MEM_MMAP_HOOK_MODE";
+
+/// What the initialiser reads, unless the user has set the variable. It takes them from the
+/// environment, before any call could change them.
+const WHILE_LOADING: [(&str, &str); 3] =
+    [(HOOK_MODE, "none"), ("UCX_HANDLE_ERRORS", "none"), ("UCX_DEBUG_SIGNO", "0")];
 
 const ADVICE: &str = "install UCX 1.13 or later (Debian's libucx0, conda-forge's ucx, or PyPI's \
     libucx-cu13), and set KVFERRY_UCX_LIBRARY to its libucp.so.0 if the loader does not find it";
@@ -51,15 +68,26 @@ impl Ucp {
             error!(Unavailable, "cannot use {} ({why}): {ADVICE}", file.display())
         };
         let flags = RTLD_NOW | RTLD_LOCAL | libc::RTLD_NODELETE;
-        // SAFETY: the user vouches that the file is libucp, whose initialisers may run anywhere.
-        let library = signals::kept(|| unsafe { Library::open(Some(file), flags) });
+        // SAFETY: the user vouches that the file is libucp.
+        let open = |flags| unsafe { Library::open(Some(file), flags) };
+        let hooks_are_ours =
+            std::env::var_os(HOOK_MODE).is_none() && open(flags | libc::RTLD_NOLOAD).is_err();
+        let library =
+            environment::with_defaults(&WHILE_LOADING, || open(flags)).map_err(unusable)?;
         // SAFETY: as above, and `RTLD_NODELETE` keeps it loaded.
-        let functions = unsafe { Functions::find(&library.map_err(unusable)?) };
-        let functions = functions.map_err(unusable)?;
+        let functions = unsafe { Functions::find(&library) }.map_err(unusable)?;
         let (mut major, mut minor, mut patch) = (0, 0, 0);
         // SAFETY: it only writes the three integers.
         unsafe { (functions.ucp_get_version)(&mut major, &mut minor, &mut patch) };
         check_version(major, minor)?;
+        if hooks_are_ours && (major, minor) >= PATCHES_SAFELY {
+            // SAFETY: `ucm.h` declares it so. UCX has only just been loaded, and reads the field
+            // next when a context starts.
+            unsafe {
+                let options = library.get::<*mut MemoryOptions>(c"ucm_global_opts");
+                (**options.map_err(unusable)?).mmap_hook_mode = UCM_MMAP_HOOK_BISTRO;
+            }
+        }
         Ok(Self { functions, version: (major, minor), patch })
     }
 

@@ -10,13 +10,13 @@
 mod carrier;
 mod connect_info;
 mod context;
+mod environment;
 mod inbox;
 mod lanes;
 mod library;
 mod port;
 mod request;
 mod settings;
-mod signals;
 mod sys;
 #[cfg(test)]
 mod tests;
@@ -38,7 +38,7 @@ use crate::error::{ensure, error};
 
 /// A rank's UCX: drives all of its links. It stays on the thread that opened it.
 pub struct Worker {
-    setup: Rc<UcxOptions>,
+    options: Rc<UcxOptions>,
     ports: RefCell<Vec<Weak<Port>>>,
 }
 
@@ -60,22 +60,22 @@ impl Worker {
     }
 
     fn with(settings: &[Setting]) -> Result<Self> {
-        Ok(Self { setup: Rc::new(UcxOptions::new(settings)?), ports: RefCell::default() })
+        Ok(Self { options: Rc::new(UcxOptions::new(settings)?), ports: RefCell::default() })
     }
 
     /// The library's version and path.
     pub fn describe(&self) -> String {
-        self.setup.ucp.describe()
+        self.options.ucp.describe()
     }
 
     /// Whether chunks may be in device memory.
     pub fn takes_device_memory(&self) -> bool {
-        self.setup.takes_device_memory
+        self.options.takes_device_memory
     }
 
     /// Becomes readable, after [`arm`](Self::arm), when there is work.
     pub fn descriptor(&self) -> RawFd {
-        self.setup.wakeups.as_raw_fd()
+        self.options.wakeups.as_raw_fd()
     }
 
     /// Does a bounded amount of work. Returns whether there was any.
@@ -92,7 +92,7 @@ impl Worker {
     /// Makes a context and a worker for a new link, which takes some milliseconds.
     pub fn half_link(&self) -> Result<HalfLink> {
         let token = getrandom::u64().map_err(|why| error!(Backend, "no random token: {why}"))?;
-        let port = Rc::new(Port::open(self.setup.clone())?);
+        let port = Rc::new(Port::open(self.options.clone())?);
         let connect_info = UcxConnectInfo { token, address: port.address()? };
         let mut ports = self.ports.borrow_mut();
         ports.retain(|port| port.strong_count() > 0);
@@ -108,28 +108,20 @@ impl HalfLink {
     }
 
     /// Starts connecting, without waiting for the peer.
-    pub fn join(self, peer_card: &[u8]) -> Result<Box<dyn Carrier>> {
-        Ok(Box::new(self.connect(peer_card)?))
+    pub fn join(self, theirs: &[u8]) -> Result<Box<dyn Carrier>> {
+        Ok(Box::new(self.connect(theirs)?))
     }
 
-    fn connect(self, peer_card: &[u8]) -> Result<UcxCarrier> {
-        let peer = UcxConnectInfo::decode(peer_card)?;
+    fn connect(self, theirs: &[u8]) -> Result<UcxCarrier> {
+        let peer = UcxConnectInfo::decode(theirs)?;
         ensure!(
             peer.token != self.connect_info.token,
             Protocol,
             "the peer sent our own UCX connect info back"
         );
-        // Made of both ends, so a third party that joined one of the cards does not match.
+        // Made of both ends, so a third party that joined one of them does not match.
         let token = self.connect_info.token ^ peer.token;
         let lanes = self.port.connect(&peer.address, token)?;
         Ok(UcxCarrier::new(self.port, token, lanes))
     }
-}
-
-/// Loads the library on this thread. A failure is kept for the link that needs it.
-///
-/// While it loads, UCX moves the program break up and back without malloc's lock, which unmaps
-/// whatever the main heap gained meanwhile. So the driver must not load it beside a busy engine.
-pub fn load() {
-    let _ = Ucp::get();
 }

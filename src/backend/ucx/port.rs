@@ -18,7 +18,7 @@ use crate::error::error;
 use crate::{Cause, Result};
 
 pub struct Port {
-    pub setup: Rc<UcxOptions>,
+    pub options: Rc<UcxOptions>,
     _context: Context,
     /// Boxed because UCX's callbacks point at it. Never borrowed across a call into UCX.
     pub inbox: Box<RefCell<Inbox>>,
@@ -29,8 +29,8 @@ pub struct Port {
 }
 
 impl Port {
-    pub fn open(setup: Rc<UcxOptions>) -> Result<Self> {
-        let (ucp, context) = (setup.ucp, setup.context()?);
+    pub fn open(options: Rc<UcxOptions>) -> Result<Self> {
+        let (ucp, context) = (options.ucp, options.context()?);
         let params = WorkerParams {
             field_mask: UCP_WORKER_PARAM_FIELD_THREAD_MODE,
             thread_mode: UCS_THREAD_MODE_SINGLE,
@@ -41,7 +41,7 @@ impl Port {
         let status = unsafe { (ucp.ucp_worker_create)(context.handle, &params, &mut worker) };
         ucp.check(Cause::Backend, "make a worker", status)?;
         let port = Self {
-            setup,
+            options,
             _context: context,
             inbox: Box::new(RefCell::new(Inbox::new(ucp))),
             worker: Cell::new(Some(worker)),
@@ -63,13 +63,13 @@ impl Port {
         ucp.check(Cause::Backend, "take messages", status)?;
 
         let (data, readable) = (epoll::EventData::new_u64(0), epoll::EventFlags::IN);
-        epoll::add(&port.setup.wakeups, port.wakeup()?, data, readable)
+        epoll::add(&port.options.wakeups, port.wakeup()?, data, readable)
             .map_err(|why| error!(Backend, "cannot watch UCX's wake-up descriptor: {why}"))?;
         Ok(port)
     }
 
     pub fn ucp(&self) -> &'static Ucp {
-        self.setup.ucp
+        self.options.ucp
     }
 
     fn callback_argument(&self) -> *mut c_void {
@@ -206,7 +206,7 @@ impl Port {
         let Some(worker) = self.worker.get() else { return };
         if let Ok(wakeup) = self.wakeup() {
             // Closing it is not enough while a forked child has a copy. It may never have been added.
-            let _ = epoll::delete(&self.setup.wakeups, wakeup);
+            let _ = epoll::delete(&self.options.wakeups, wakeup);
         }
         self.worker.set(None);
         // SAFETY: the worker was live, and is forgotten.

@@ -41,6 +41,7 @@ constants! {
     UCS_THREAD_MODE_SINGLE: c_uint = 0;
     UCS_MEMORY_TYPE_HOST: c_uint = 0;
     UCS_MEMORY_TYPE_CUDA: c_uint = 1;
+    UCM_MMAP_HOOK_BISTRO: c_uint = 2;
     UCP_PARAM_FIELD_FEATURES: u64 = 1;
     UCP_FEATURE_WAKEUP: u64 = 1 << 4;
     UCP_FEATURE_AM: u64 = 1 << 6;
@@ -93,6 +94,11 @@ macro_rules! structs {
 pub type Rest = [u64; 24];
 
 structs! {
+    MemoryOptions = "ucm_global_config_t" {
+        log_level: c_uint,
+        enable_events: c_int,
+        mmap_hook_mode: c_uint,
+    }
     ContextParams = "ucp_params_t" {
         field_mask: u64,
         features: u64,

@@ -6,9 +6,10 @@ use std::process::{Command, Stdio};
 
 use crate::backend::ucx::sys::*;
 
-/// Whether a C compiler that has read `ucp.h` agrees that each expression has its value.
+/// Whether a C compiler that has read UCX's headers agrees that each expression has its value.
 fn compiler_agrees(facts: &[(String, i64)]) -> bool {
-    let mut source = String::from("#include <stddef.h>\n#include <ucp/api/ucp.h>\n");
+    let mut source =
+        String::from("#include <stddef.h>\n#include <ucm/api/ucm.h>\n#include <ucp/api/ucp.h>\n");
     for (expression, value) in facts {
         source += &format!("_Static_assert((long)({expression}) == {value}, \"differs\");\n");
     }

@@ -1,6 +1,7 @@
 //! Finding the library, its settings, and what loading it does to the process.
 
 use std::ffi::c_int;
+use std::mem::offset_of;
 use std::net::TcpListener;
 use std::os::fd::{BorrowedFd, RawFd};
 
@@ -9,7 +10,7 @@ use crate::Cause;
 use crate::backend::Carrier;
 use crate::backend::ucx::lanes::Lanes;
 use crate::backend::ucx::library::{Ucp, check_version};
-use crate::backend::ucx::{Worker, settings, signals};
+use crate::backend::ucx::{Worker, settings};
 
 /// Runs `test` in a process that has not loaded UCX, with these variables set.
 fn in_a_new_process(variables: &[(&str, &str)], test: impl FnOnce()) {
@@ -65,6 +66,58 @@ fn only_lanes_that_carry_data_are_named() {
     assert_eq!(Lanes::parse("lane[").to_string(), "unknown transports");
 }
 
+fn handler(signal: c_int) -> libc::sighandler_t {
+    // SAFETY: zeros are a valid `sigaction`, and the call only fills it in.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action);
+        action.sa_sigaction
+    }
+}
+
+/// Has the kernel kill the process if this thread moves the program break. Its own allocations do
+/// not, since only the main thread's heap lies there.
+fn forbid_moving_the_break() {
+    use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W, sock_filter};
+    let statement = |code: u32, k| sock_filter { code: code as u16, jt: 0, jf: 0, k };
+    let load = |offset: usize| statement(BPF_LD | BPF_W | BPF_ABS, offset as u32);
+    let if_equal = |k, jt, jf| sock_filter { jt, jf, ..statement(BPF_JMP | BPF_JEQ, k) };
+    let mut filter = [
+        load(offset_of!(libc::seccomp_data, nr)),
+        if_equal(libc::SYS_brk as u32, 0, 3),
+        // A call with no address only asks where the break is.
+        load(offset_of!(libc::seccomp_data, args)),
+        if_equal(0, 1, 0),
+        statement(BPF_RET, libc::SECCOMP_RET_KILL_PROCESS),
+        statement(BPF_RET, libc::SECCOMP_RET_ALLOW),
+    ];
+    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
+    // SAFETY: the program outlives the call, which copies it.
+    unsafe {
+        assert_eq!(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
+        assert_eq!(libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program), 0);
+    }
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn loading_leaves_the_heap_alone_and_patches_libc_only_where_that_is_safe() {
+    // SAFETY: a function's first bytes are readable.
+    let munmap = || unsafe { (libc::munmap as *const [u8; 8]).read_volatile() };
+    let run = move || {
+        let unpatched = munmap();
+        forbid_moving_the_break();
+        let version = Ucp::get().unwrap().version;
+        assert_eq!(munmap(), unpatched);
+        let mut rig = Rig::around(Worker::open(true, None).unwrap());
+        let mut ends = rig.link();
+        rig.assert_works(&mut ends, 0);
+        // UCX's cache of registered memory needs the patches.
+        assert_eq!(munmap() != unpatched, version >= (1, 16));
+    };
+    in_a_new_process(&[], || std::thread::spawn(run).join().unwrap());
+}
+
 #[test]
 #[ignore = "needs UCX"]
 fn the_host_keeps_its_signal_handlers_and_environment() {
@@ -73,7 +126,7 @@ fn the_host_keeps_its_signal_handlers_and_environment() {
         // SAFETY: the handler does nothing.
         unsafe { libc::signal(libc::SIGHUP, hang_up as *const () as usize) };
         let state = || {
-            let handlers: Vec<_> = (1..32).map(|each| signals::action(each).sa_sigaction).collect();
+            let handlers: Vec<_> = (1..32).map(handler).collect();
             (handlers, std::env::vars_os().collect::<Vec<_>>())
         };
         let before = state();

@@ -210,7 +210,7 @@ fn drops_in_any_order(transport: Transport) {
     let (mut from, mut into) = (pattern(16 << 20), vec![UNTOUCHED; 16 << 20]);
     for order in [[0, 1, 2], [0, 2, 1], [1, 0, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0]] {
         let mut rig = Rig::new(transport);
-        let setup = std::rc::Rc::downgrade(&rig.worker.setup);
+        let options = std::rc::Rc::downgrade(&rig.worker.options);
         let mut ends = rig.link();
         ends[0].send(0, runs(&mut from, 1 << 20));
         ends[0].send(1, runs(&mut from, 16 << 20));
@@ -221,6 +221,6 @@ fn drops_in_any_order(transport: Transport) {
         let mut parts: [Option<Box<dyn std::any::Any>>; 3] =
             [Some(Box::new(rig)), Some(Box::new(sender)), Some(Box::new(receiver))];
         order.into_iter().for_each(|part| parts[part] = None);
-        assert_eq!(setup.strong_count(), 0, "leaked in the order {order:?}");
+        assert_eq!(options.strong_count(), 0, "leaked in the order {order:?}");
     }
 }
