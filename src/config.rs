@@ -1,9 +1,12 @@
 //! A transceiver's settings.
 
-use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr, TcpListener, ToSocketAddrs};
 use std::time::Duration;
 
-use crate::error::{ensure, error};
+use ipnet::IpNet;
+
+use crate::error::{ensure, error, printable};
+use crate::limits::MAX_MODEL_BYTES;
 use crate::{Backend, Result, Secret};
 
 /// Longer waits are cut to this, which keeps instants from overflowing.
@@ -26,6 +29,7 @@ pub struct Config {
     /// [`secret`](Self::secret). Default `127.0.0.1:0`.
     pub listen: String,
     /// The `host` or `host:port` at which peers reach this rank, if that is not where it listens.
+    /// A wildcard such as `0.0.0.0` is refused.
     pub advertise: Option<String>,
     /// Both ends of every connection prove that they know it.
     pub secret: Option<Secret>,
@@ -37,7 +41,8 @@ pub struct Config {
     pub allowed_peers: Option<Vec<String>>,
     /// The back ends that may be used. Gen tries them in this order. Default [`Backend::ALL`].
     pub backends: Vec<Backend>,
-    /// Names the weights and the page format. If both sides give one, they must be equal.
+    /// Names the weights and the page format. If both sides give one, they must be equal, or a
+    /// receive fails as incompatible. It has 1 to 512 bytes. A peer of wire version 1 gives none.
     pub model: Option<String>,
     /// The ranks of a team never vote, and each reports its own outcome: for engines that merge
     /// outcomes themselves. All ranks of a team must set it alike. Default false.
@@ -144,7 +149,22 @@ impl Config {
             "staging_bytes is {staging}, not 64 MiB to 1 TiB"
         );
         ensure!(share > 0.0 && share <= 1.0, InvalidInput, "gpu_share is {share}, not in (0, 1]");
-        Ok(())
+        if let Some(bytes) = self.model.as_ref().map(String::len) {
+            let allowed = (1..=MAX_MODEL_BYTES).contains(&bytes);
+            ensure!(allowed, InvalidInput, "model has {bytes} bytes, not 1 to {MAX_MODEL_BYTES}");
+        }
+        self.allowed_networks().map(drop)
+    }
+
+    pub(crate) fn allowed_networks(&self) -> Result<Option<Vec<IpNet>>> {
+        let parse = |text: &String| {
+            let address = || text.parse().map(|ip: IpAddr| ip.to_canonical().into());
+            text.parse().or_else(|_| address()).map_err(|_| {
+                let text = printable(text);
+                error!(InvalidInput, "allowed_peers has `{text}`, not an IP address or a CIDR")
+            })
+        };
+        self.allowed_peers.as_ref().map(|all| all.iter().map(parse).collect()).transpose()
     }
 
     /// Binds an address that these settings allow.
@@ -173,7 +193,7 @@ impl Config {
             ensure!(!wildcard, InvalidInput, "listening on {bound} needs an address to advertise");
             return Ok(bound.to_string());
         };
-        let address = match name.parse::<std::net::IpAddr>() {
+        let address = match name.parse::<IpAddr>() {
             Ok(ip) => SocketAddr::new(ip, bound.port()).to_string(),
             Err(_) if name.contains(':') && !name.ends_with(']') => name.clone(),
             Err(_) => format!("{name}:{}", bound.port()),
@@ -186,8 +206,19 @@ impl Config {
             InvalidInput,
             "advertise is `{name}`, not HOST or HOST:PORT"
         );
+        ensure!(
+            !split.is_some_and(|(host, _)| is_wildcard(host)),
+            InvalidInput,
+            "advertise is `{name}`, a wildcard: a peer that dials it reaches its own host"
+        );
         Ok(address)
     }
+}
+
+fn is_wildcard(host: &str) -> bool {
+    let ip = host.trim_matches(['[', ']']).parse::<IpAddr>();
+    // The system's resolver also reads `0` and `0.0` as that address.
+    ip.is_ok_and(|ip| ip.to_canonical().is_unspecified()) || host.chars().all(|c| "0.".contains(c))
 }
 
 pub(crate) fn is_loopback(address: &SocketAddr) -> bool {

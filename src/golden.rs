@@ -77,6 +77,7 @@ fn frames() -> Vec<(&'static str, Frame)> {
         ("Revoke", Frame::ToGen(ToGen::Revoke { attempt, reason: no() })),
         ("Chunk", Frame::Chunk { label: Label { attempt, index: 1 }, bytes: 4096 }),
         ("Gather", Frame::Gather(vec![vec![0xEE], Vec::new()])),
+        ("Model", Frame::Model("m@2".into())),
     ]
 }
 

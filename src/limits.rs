@@ -20,6 +20,8 @@ pub const MAX_TEAM: u32 = 1024;
 pub const MAX_PARTS: u32 = 1 << 16;
 /// Bytes of a request's [`Aux`](crate::Aux) data, counting four for each token.
 pub const MAX_AUX_BYTES: usize = 1 << 20;
+/// Bytes of [`Config::model`](crate::Config::model).
+pub const MAX_MODEL_BYTES: usize = 512;
 /// Bytes in a frame from an authenticated peer.
 pub const MAX_FRAME_BYTES: usize = 32 << 20;
 /// Bytes in a frame before authentication.

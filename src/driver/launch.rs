@@ -12,13 +12,15 @@ use mio::{Interest, Poll};
 use super::backends::Backends;
 use super::links::Links;
 use super::{Driver, Gates, LISTENER, Life, WAKER};
-use crate::backend::{Copier, cuda, shm, ucx};
+use crate::backend::Copier;
+use crate::backend::host::HostCopier;
 use crate::config::is_loopback;
 use crate::error::error;
 use crate::proto::RankId;
+use crate::proto::link::LinkConfig;
 use crate::shared::Shared;
 use crate::wire::Member;
-use crate::{Backend, Config, Error, Pool, Result};
+use crate::{Config, Error, Pool, Result};
 
 struct WakeDriver(mio::Waker);
 
@@ -47,9 +49,6 @@ pub struct Launch {
 impl Launch {
     pub fn bind(pool: &Pool, config: &Config) -> Result<Self> {
         let (listener, bound) = config.bind(&config.listen)?;
-        if config.backends.contains(&Backend::Ucx) {
-            ucx::load();
-        }
         let (listener, address) = (TcpListener::from_std(listener), config.advertised(bound)?);
         Ok(Self {
             pool: pool.clone(),
@@ -98,24 +97,19 @@ impl Launch {
         rank_id: RankId,
         members: Vec<Member>,
     ) -> Result<Driver> {
-        let registry = || poll.registry().try_clone().map_err(failed);
+        let registry = poll.registry().try_clone().map_err(failed)?;
         poll.registry()
             .register(&mut self.listener, LISTENER, Interest::READABLE)
             .map_err(failed)?;
-        let backends =
-            Backends::new(&self.pool, &self.config, is_loopback(&self.bound), registry()?)?;
-        let copier = match self.copier {
-            Some(copier) => copier,
-            None => backends.copier(waker.clone())?,
+        let backends = Backends::new(&self.pool, &self.config, is_loopback(&self.bound), registry)?;
+        let copier: Box<dyn Copier> = match (self.copier, self.pool.device()) {
+            (Some(copier), _) => copier,
+            (None, Some(device)) => device.copier(self.config.gpu_share, waker.clone())?,
+            (None, None) => Box::new(HostCopier::new(waker.clone())),
         };
         let Config { spin, drain_timeout, .. } = self.config;
-        let host = super::links::Host {
-            rank_id,
-            members: Arc::new(members),
-            config: self.config,
-            backends,
-        };
-        let links = Links::new(host, self.listener, registry()?, copier, waker.clone());
+        let config = LinkConfig::new(rank_id, self.pool.shared_layout(), members, &self.config)?;
+        let links = Links::new(config, backends, self.listener, copier, waker.clone());
         let (gates, alarms) = (Gates::new(waker), Default::default());
         Ok(Driver {
             shared,
@@ -142,22 +136,4 @@ fn supervise(mut driver: Driver) -> Result<()> {
         driver.shared.update(|state| state.lose_driver(error.clone()));
     }
     driver.dismantle().and(ran)
-}
-
-/// Says what a back end would run on here, or why it cannot be used. It loads the back end's
-/// library; for `cuda` it opens GPU 0.
-pub fn probe(backend: Backend) -> Result<String> {
-    match backend {
-        Backend::Cuda => cuda::Device::open(0).map(|device| device.describe()),
-        Backend::Shm => {
-            let segment = shm::Segment::create(1)?;
-            shm::import(&crate::wire::encode(&vec![segment.locator()])?, &[1])?;
-            Ok("anonymous shared memory, opened through /proc".into())
-        }
-        Backend::Ucx => ucx::Worker::open(true, None).map(|worker| worker.describe()),
-        Backend::Tcp => {
-            let config = Config::default();
-            config.bind(&config.listen).map(|_| "sockets".into())
-        }
-    }
 }

@@ -16,8 +16,9 @@ use std::time::{Duration, Instant};
 use mio::{Events, Poll, Token};
 
 use self::alarms::{Alarm, Alarms};
+pub use self::backends::probe;
 pub use self::gates::Gates;
-pub use self::launch::{Launch, probe};
+pub use self::launch::Launch;
 use self::links::Links;
 use crate::error::{ensure, error};
 use crate::proto::{Input, Output, Timer};

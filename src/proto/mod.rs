@@ -10,6 +10,7 @@
 mod closing;
 mod history;
 mod io;
+pub mod link;
 mod message;
 mod ops;
 mod parked;

@@ -24,14 +24,14 @@ pub struct Label {
 const RANKS: usize = MAX_TEAM as usize;
 
 /// One rank of a team.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Member {
     pub address: String,
     pub layout: Arc<Layout>,
 }
 
 /// One side's conditions for a back end.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Terms {
     /// What the back end needs to reach this side.
     pub connect_info: Vec<u8>,
@@ -42,7 +42,7 @@ pub struct Terms {
     pub largest_chunk: u32,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Frame {
     /// The dialler's first frame. It and `Bye` are the same in every version.
     Hello {
@@ -91,6 +91,8 @@ pub enum Frame {
     },
     /// The built-in all-gather: one rank's value to rank 0, or every rank's from it.
     Gather(#[serde(deserialize_with = "at_most::<RANKS, _, _, _>")] Vec<Vec<u8>>),
+    /// Just before Welcome, from a ctx that names its model. Since version 2.
+    Model(String),
 }
 
 impl Frame {

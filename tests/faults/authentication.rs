@@ -113,11 +113,12 @@ fn another_wire_version_or_service_is_named() {
             other => Err(other.out_of_turn("a challenge")),
         }
     };
-    assert_eq!(answer(*b"KVFY", 1, 9, Purpose::Link), Ok(1));
+    assert_eq!(answer(*b"KVFY", 1, 9, Purpose::Link), Ok(2));
+    assert_eq!(answer(*b"KVFY", 1, 1, Purpose::Link), Ok(1));
     assert_error(
-        &answer(*b"KVFY", 2, 9, Purpose::Link).unwrap_err(),
+        &answer(*b"KVFY", 3, 9, Purpose::Link).unwrap_err(),
         Cause::Incompatible,
-        "2 to 9",
+        "3 to 9",
     );
     assert_error(&answer(*b"KVFY", 1, 1, Purpose::Team).unwrap_err(), Cause::Incompatible, "port");
     assert_error(&answer(*b"HTTP", 1, 1, Purpose::Link).unwrap_err(), Cause::Protocol, "greeting");

@@ -21,6 +21,7 @@ macro_rules! on_tcp_and_shm {
 mod aborts;
 mod authentication;
 mod checksums;
+mod dialling;
 mod identity;
 mod layouts;
 mod limits;
@@ -36,3 +37,4 @@ mod processes;
 mod rig;
 mod shutdown;
 mod teams;
+mod versions;

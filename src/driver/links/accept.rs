@@ -1,64 +1,60 @@
-//! Takes in gen's connections, within the limits.
+//! The listening socket.
 
-use super::Links;
-use super::setup::Setup;
-use crate::error::{ensure, error};
-use crate::wire::Frame;
-use crate::{Error, Result};
+use std::io::ErrorKind;
+use std::net::SocketAddr;
 
-/// The most connections taken in one turn, so that each is read before a later one displaces it.
-const ACCEPTS_PER_TURN: usize = 16;
+use mio::net::{TcpListener, TcpStream};
 
-impl Links {
-    pub(super) fn accept(&mut self) -> bool {
-        let mut busy = false;
-        for _ in 0..ACCEPTS_PER_TURN.min(self.host.config.max_half_open) {
-            let Some(listener) = self.listener.as_ref().filter(|_| self.may_accept) else { break };
-            match listener.accept() {
-                Ok((socket, address)) => match self.add(socket, address, Setup::listen(&self.host))
-                {
-                    Ok(_) => self.drop_oldest_stranger(),
-                    Err(why) => self.turn_away(error!(Backend, "cannot watch {address}: {why}")),
-                },
-                Err(why) if why.kind() == std::io::ErrorKind::ConnectionAborted => {}
-                Err(why) => {
-                    if why.kind() != std::io::ErrorKind::WouldBlock {
-                        self.turn_away(error!(Backend, "cannot accept a connection: {why}"));
-                    }
-                    self.may_accept = false;
-                    break;
-                }
-            }
-            busy = true;
-        }
-        busy
+use crate::Error;
+use crate::error::error;
+
+pub struct Acceptor {
+    listener: Option<TcpListener>,
+    readable: bool,
+    /// How many callers have been lost before their set-up since the last tick, and the last one's
+    /// error. Anybody can cause these, so they share one line of the log.
+    turned_away: Option<(u64, Error)>,
+}
+
+impl Acceptor {
+    pub fn new(listener: TcpListener) -> Self {
+        Self { listener: Some(listener), readable: true, turned_away: None }
     }
 
-    pub(super) fn turn_away(&mut self, error: Error) {
+    pub fn notice(&mut self) {
+        self.readable = true;
+    }
+
+    pub fn accept(&mut self) -> Option<(TcpStream, SocketAddr)> {
+        while self.readable {
+            match self.listener.as_ref()?.accept() {
+                Ok(accepted) => return Some(accepted),
+                Err(why) if why.kind() == ErrorKind::ConnectionAborted => {}
+                Err(why) => {
+                    if why.kind() != ErrorKind::WouldBlock {
+                        self.turn_away(error!(Backend, "cannot accept a connection: {why}"));
+                    }
+                    self.readable = false;
+                }
+            }
+        }
+        None
+    }
+
+    pub fn turn_away(&mut self, error: Error) {
         let earlier = self.turned_away.take().map_or(0, |(count, _)| count);
         self.turned_away = Some((earlier + 1, error));
     }
 
-    /// Silent connections cannot keep a real peer out, since it displaces them.
-    fn drop_oldest_stranger(&mut self) {
-        let limit = self.host.config.max_half_open;
-        let strangers = || self.peers.iter().filter(|(_, peer)| peer.setup.is_stranger());
-        if let Some((&oldest, _)) = strangers().next().filter(|_| strangers().count() > limit) {
-            self.close(oldest, error!(Busy, "{limit} connections are half open (max_half_open)"));
+    pub fn tick(&mut self) {
+        // Accepting may have failed for want of descriptors.
+        self.readable = true;
+        if let Some((count, last)) = self.turned_away.take() {
+            tracing::warn!(count, %last, "connections ended before they were set up");
         }
     }
 
-    pub(super) fn check_room(&self, more: usize) -> Result<()> {
-        let limit = self.host.config.max_peers;
-        let links = self.peers.values().filter(|peer| !peer.setup.is_stranger()).count();
-        ensure!(links + more <= limit, Busy, "no room for more than {limit} links (max_peers)");
-        Ok(())
-    }
-
-    /// A dialler has proved itself.
-    pub(super) fn admit(&mut self, id: u64) -> Result<()> {
-        self.check_room(0)?;
-        self.send(id, &Frame::Welcome(self.host.rank_id));
-        Ok(())
+    pub fn close(&mut self) {
+        self.listener = None;
     }
 }

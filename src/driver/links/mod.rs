@@ -1,156 +1,224 @@
-//! The table of connections: their frames, heartbeats and ends.
+//! The link core's driver. It tells the core what happens on the sockets, and carries out its
+//! outputs.
 
 mod accept;
-mod dial;
+mod linger;
+mod peer;
 mod resolve;
-mod setup;
-mod tick;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::task::Waker;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use mio::net::{TcpListener, TcpStream};
-use mio::{Interest, Registry, Token};
+use mio::{Interest, Token};
 
-use self::dial::{Dial, Remote};
+use self::accept::Acceptor;
+use self::linger::Lingering;
+use self::peer::{Peer, TICKS_PER_TIMEOUT};
 use self::resolve::Resolver;
-use self::setup::{Ends, Heard, Setup};
 use super::backends::Backends;
 use super::mover::Mover;
 use super::{FIRST_LINK, LISTENER};
 use crate::backend::Copier;
 use crate::backend::tcp::Connection;
-use crate::error::error;
-use crate::proto::{Input, RankId};
+use crate::error::{ensure, error};
+use crate::proto::link::{
+    Closure, HandshakeEvent, LinkConfig, LinkCore, LinkId, LinkInput, LinkOutput,
+};
+use crate::proto::{Attempt, Decline};
 use crate::shared::DriverEvent;
-use crate::wire::{Frame, Member};
-use crate::{Cause, Config, Error, Origin, Result};
+use crate::wire::{Frame, Greeting, Purpose};
+use crate::{Cause, Error, Result, Side};
 
-/// How long a closed connection waits for the peer's end, so that its last frames are not reset.
-const LINGER: Duration = Duration::from_secs(1);
-
-/// This rank, as its links need to know it.
-pub struct Host {
-    pub rank_id: RankId,
-    pub members: Arc<Vec<Member>>,
-    pub config: Config,
-    pub backends: Backends,
-}
-
-struct Peer {
-    connection: Connection,
-    address: SocketAddr,
-    setup: Setup,
-    /// Present while this is one of a ctx team's links.
-    dial: Option<Dial>,
-    /// The tick in which its team was given up. A tick later, it closes as soon as it is idle.
-    retired: Option<u64>,
-    /// The ticks in which it was opened and last heard from.
-    opened: u64,
-    heard: u64,
-}
-
-/// A closed link, whose socket stays until both ends have let go of the pool.
-struct Closing {
-    connection: Connection,
-    /// The peer may have the pool mapped, and then only the end of its stream says otherwise.
-    exported: bool,
-    until: Instant,
-    finished: bool,
-    peer_gone: bool,
-}
+/// The most connections taken in one turn, so that each is read before a later one displaces it.
+const ACCEPTS_PER_TURN: usize = 16;
 
 pub struct Links {
     pub mover: Mover,
     /// For the shared state, in order.
     pub reports: Vec<DriverEvent>,
-    peers: BTreeMap<u64, Peer>,
-    closing: BTreeMap<u64, Closing>,
-    remotes: HashMap<Arc<str>, Remote>,
-    host: Host,
-    resolver: Resolver<Dial>,
-    listener: Option<TcpListener>,
-    may_accept: bool,
-    registry: Registry,
-    next_id: u64,
+    core: LinkCore,
+    /// Empty between calls.
+    outputs: VecDeque<LinkOutput>,
+    peers: BTreeMap<LinkId, Peer>,
+    lingering: Lingering,
+    acceptor: Acceptor,
+    resolver: Resolver,
+    backends: Backends,
     next_tick: Instant,
-    ticks: u64,
-    /// How many callers this tick has lost before their set-up, and the last one's error. Anybody
-    /// can cause these, so they share one line of the log.
-    turned_away: Option<(u64, Error)>,
 }
 
 impl Links {
     pub fn new(
-        host: Host,
+        config: LinkConfig,
+        backends: Backends,
         listener: TcpListener,
-        registry: Registry,
         copier: Box<dyn Copier>,
         waker: Waker,
     ) -> Self {
         Self {
             mover: Mover::new(copier),
             reports: Vec::new(),
+            core: LinkCore::new(config, FIRST_LINK),
+            outputs: VecDeque::new(),
             peers: BTreeMap::new(),
-            closing: BTreeMap::new(),
-            remotes: HashMap::new(),
-            host,
+            lingering: Lingering::default(),
+            acceptor: Acceptor::new(listener),
             resolver: Resolver::new(waker),
-            listener: Some(listener),
-            may_accept: true,
-            registry,
-            next_id: FIRST_LINK,
+            backends,
             next_tick: Instant::now(),
-            ticks: 0,
-            turned_away: None,
         }
     }
 
-    fn fresh_id(&mut self) -> u64 {
-        self.next_id += 1;
-        self.next_id - 1
+    pub fn locate(&mut self, attempt: Attempt, address: Arc<str>) {
+        self.step(LinkInput::Locate { attempt, address });
     }
 
-    fn add(
-        &mut self,
-        mut socket: TcpStream,
-        address: SocketAddr,
-        setup: Setup,
-    ) -> std::io::Result<u64> {
-        let (id, now) = (self.fresh_id(), self.ticks);
-        socket.set_nodelay(true)?;
-        self.registry.register(
-            &mut socket,
-            Token(id as usize),
-            Interest::READABLE | Interest::WRITABLE,
-        )?;
-        let connection = Connection::new(socket);
-        let peer =
-            Peer { connection, address, setup, dial: None, retired: None, opened: now, heard: now };
-        self.peers.insert(id, peer);
-        Ok(id)
+    pub fn decline(&mut self, decline: Decline, address: Arc<str>) {
+        self.step(LinkInput::Decline { address, decline });
     }
 
-    pub fn notice(&mut self, event: &mio::event::Event) {
-        self.may_accept |= event.token() == LISTENER;
-        let id = event.token().0 as u64;
-        let open = self.peers.get(&id).map(|peer| &peer.connection);
-        if let Some(connection) = open.or(self.closing.get(&id).map(|it| &it.connection)) {
-            connection.notice(event);
-        }
-    }
-
-    pub fn send(&mut self, id: u64, frame: &Frame) {
+    pub fn send(&mut self, id: LinkId, frame: &Frame) {
         if let Some(Err(error)) = self.peers.get(&id).map(|peer| peer.connection.queue(frame)) {
             self.close(id, error);
         }
     }
 
+    pub fn close(&mut self, id: LinkId, error: Error) {
+        self.step(LinkInput::Close(id, error));
+    }
+
+    pub fn shut_down(&mut self) {
+        self.acceptor.close();
+        self.step(LinkInput::Stop);
+    }
+
+    fn step(&mut self, input: LinkInput) {
+        self.core.step(input, &mut self.outputs);
+        self.run_outputs();
+    }
+
+    /// Carries out the core's outputs, and those that their answers bring, until none is left.
+    fn run_outputs(&mut self) {
+        while let Some(output) = self.outputs.pop_front() {
+            if let Some(answer) = self.carry_out(output) {
+                self.core.step(answer, &mut self.outputs);
+            }
+        }
+    }
+
+    /// Returns the output's answer, if it has one now. It never steps the core itself.
+    fn carry_out(&mut self, output: LinkOutput) -> Option<LinkInput> {
+        let (link, done) = match output {
+            LinkOutput::Deliver(input) => {
+                self.reports.push(DriverEvent::Input(input));
+                return None;
+            }
+            LinkOutput::Resolve { lookup, name } => return self.resolver.look_up(lookup, name),
+            LinkOutput::Connect(link, address) => (link, self.connect(link, address)),
+            LinkOutput::Send(link, frame) => {
+                (link, self.peers.get(&link)?.connection.queue(&frame))
+            }
+            LinkOutput::Prepare(link, backend) => {
+                let terms = self.peers.get_mut(&link)?.prepare(backend, &mut self.backends);
+                return Some(LinkInput::Handshake(link, HandshakeEvent::Prepared(terms)));
+            }
+            LinkOutput::Attach { link, theirs, source } => {
+                let streamed = self.peers.get_mut(&link)?.attach(&theirs, source.as_deref());
+                return Some(LinkInput::Handshake(link, HandshakeEvent::Attached(streamed)));
+            }
+            LinkOutput::Open { link, binding, why } => {
+                let pool = &self.backends.resources.pool;
+                let opened = self.peers.get_mut(&link)?.open(link, binding, why, pool);
+                let add = |(channel, status)| {
+                    tracing::debug!(?status, "link up");
+                    self.mover.add(channel);
+                    self.reports.push(DriverEvent::LinkUp(link, status));
+                };
+                (link, opened.map(add))
+            }
+            LinkOutput::Close(link, closure) => {
+                self.remove(link, closure);
+                return None;
+            }
+        };
+        done.err().map(|error| LinkInput::Close(link, error))
+    }
+
+    fn watch(&self, id: LinkId, mut socket: TcpStream) -> std::io::Result<Connection> {
+        socket.set_nodelay(true)?;
+        let (token, interest) = (Token(id as usize), Interest::READABLE | Interest::WRITABLE);
+        self.backends.resources.registry.register(&mut socket, token, interest)?;
+        Ok(Connection::new(socket))
+    }
+
+    fn connect(&mut self, id: LinkId, address: SocketAddr) -> Result<()> {
+        let secret = self.backends.resources.config.secret.as_ref();
+        let (greeting, hello) = Greeting::dial(Purpose::Link, secret)?;
+        let connection = TcpStream::connect(address).and_then(|socket| self.watch(id, socket));
+        let connection = connection.map_err(|why| error!(PeerLost, "cannot connect: {why}"))?;
+        connection.queue(&hello)?;
+        self.peers.insert(id, Peer::new(Side::Gen, address, connection, greeting));
+        Ok(())
+    }
+
+    fn accept(&mut self) -> bool {
+        let most = ACCEPTS_PER_TURN.min(self.backends.resources.config.max_half_open);
+        for taken in 0..most {
+            let Some((socket, address)) = self.acceptor.accept() else { return taken > 0 };
+            let id = self.core.accept(address, &mut self.outputs);
+            match self.watch(id, socket) {
+                Ok(connection) => {
+                    let secret = self.backends.resources.config.secret.as_ref();
+                    let greeting = Greeting::listen(Purpose::Link, secret);
+                    self.peers.insert(id, Peer::new(Side::Ctx, address, connection, greeting));
+                    self.run_outputs();
+                }
+                Err(why) => {
+                    let error = error!(Backend, "cannot watch {address}: {why}");
+                    self.acceptor.turn_away(error.clone());
+                    self.close(id, error);
+                }
+            }
+        }
+        true
+    }
+
+    fn remove(&mut self, id: LinkId, Closure { error, counted_as, greeted }: Closure) {
+        let Some(peer) = self.peers.remove(&id) else { return };
+        self.mover.close(id, &error);
+        self.reports.push(DriverEvent::Closed(id, counted_as));
+        if counted_as == Cause::ShutDown {
+            tracing::debug!(%error, "link closed");
+        } else if peer.is_unbound_caller() {
+            self.acceptor.turn_away(error);
+        } else {
+            tracing::warn!(%error, "link closed");
+        }
+        if greeted {
+            self.lingering.add(id, peer.connection, peer.pins_pool);
+        } else {
+            // A stranger gets one write, for its Bye, and is not waited for.
+            let _ = peer.connection.write();
+        }
+    }
+
+    pub fn notice(&mut self, event: &mio::event::Event) {
+        if event.token() == LISTENER {
+            return self.acceptor.notice();
+        }
+        let id = event.token().0 as LinkId;
+        let open = self.peers.get(&id).map(|peer| &peer.connection);
+        if let Some(connection) = open.or_else(|| self.lingering.connection(id)) {
+            connection.notice(event);
+        }
+    }
+
     /// Runs `act` on each open link, and closes those on which it fails.
-    fn for_each(&mut self, mut act: impl FnMut(&mut Self, u64) -> Result<bool>) -> bool {
+    fn for_each(&mut self, mut act: impl FnMut(&mut Self, LinkId) -> Result<bool>) -> bool {
         let (mut busy, mut next) = (false, 0);
         while let Some((&id, _)) = self.peers.range(next..).next() {
             busy |= act(self, id).unwrap_or_else(|error| {
@@ -163,143 +231,88 @@ impl Links {
     }
 
     pub fn read(&mut self) -> bool {
-        let mut busy = self.accept() | self.collect_resolved();
+        let mut busy = self.accept();
+        while let Some(answer) = self.resolver.answer() {
+            self.step(answer);
+            busy = true;
+        }
         busy |= self.for_each(|links, id| {
-            let connection = links.peers[&id].connection.clone();
             // Frames that came with the end of a chunk go before any end of the stream.
-            let buffered = links.hear_frames(id, &connection)?;
-            if !connection.read()? {
+            let buffered = links.handle_frames(id)?;
+            if !links.peers.get_mut(&id).map_or(Ok(false), Peer::read)? {
                 return Ok(buffered);
             }
-            links.peers.entry(id).and_modify(|peer| peer.heard = links.ticks);
-            links.hear_frames(id, &connection).map(|_| true)
+            links.handle_frames(id).map(|_| true)
         });
-        for closing in self.closing.values_mut().filter(|closing| !closing.peer_gone) {
-            let drained = closing.connection.drain();
-            closing.peer_gone = drained.is_err();
-            busy |= drained.unwrap_or(true);
-        }
-        busy
+        self.lingering.read() | busy
     }
 
-    fn hear_frames(&mut self, id: u64, connection: &Connection) -> Result<bool> {
+    fn handle_frames(&mut self, id: LinkId) -> Result<bool> {
         let mut any = false;
         while let Some(peer) = self.peers.get_mut(&id)
-            && let Some(frame) = connection.frame()?
+            && let Some(event) = peer.next_event()?
         {
+            self.step(LinkInput::Handshake(id, event));
             any = true;
-            let ends = Ends { id, connection, peer: peer.address, host: &mut self.host };
-            let heard = peer.setup.hear(frame, ends)?;
-            self.act_on(id, heard)?;
         }
         Ok(any)
     }
 
-    fn act_on(&mut self, id: u64, heard: Heard) -> Result<()> {
-        match heard {
-            Heard::Nothing => {}
-            Heard::Input(input) => self.reports.push(DriverEvent::Input(input)),
-            Heard::Authenticated => self.admit(id)?,
-            Heard::Welcome(rank_id) => self.welcomed(id, rank_id)?,
-            Heard::Directory(members) => self.discovered(id, &members)?,
-            Heard::NoBackend(error) => self.progressed(id, Some(error)),
-            Heard::Bound(channel, status) => {
-                tracing::debug!(?status, "link up");
-                self.mover.add(*channel);
-                self.reports.push(DriverEvent::LinkUp(id, status));
-                self.progressed(id, None);
-            }
-        }
-        Ok(())
-    }
-
     pub fn write(&mut self) -> bool {
-        let mut busy = self.for_each(|links, id| {
-            // A failed write is left for the reader to find, after the peer's last words.
-            Ok(links.peers[&id].connection.write().unwrap_or(false))
-        });
-        for closing in self.closing.values().filter(|closing| !closing.peer_gone) {
-            busy |= closing.connection.write().unwrap_or(false);
-        }
-        busy
+        // A failed write is left for the reader to find, after the peer's last words.
+        let write = |busy, peer: &Peer| peer.connection.write().unwrap_or(false) | busy;
+        self.peers.values().fold(self.lingering.write(), write)
     }
 
     pub fn pump(&mut self) -> bool {
         let mut broken = Vec::new();
-        let progressed = self.host.backends.worker().is_some_and(|worker| worker.progress());
-        let busy = self.mover.pump(&mut self.reports, &mut broken);
+        let busy = self.backends.progress() | self.mover.pump(&mut self.reports, &mut broken);
         broken.into_iter().for_each(|(id, error)| self.close(id, error));
-        busy || progressed
+        busy
     }
 
     /// Whether the driver may sleep.
     pub fn arm(&mut self) -> bool {
-        self.mover.arm() && self.host.backends.worker().is_none_or(|worker| worker.arm())
+        self.mover.arm() && self.backends.arm()
     }
 
-    pub fn close(&mut self, id: u64, error: Error) {
-        let Some(peer) = self.peers.remove(&id) else { return };
-        let orderly = error.cause() == Cause::ShutDown;
-        if error.origin() == Origin::Local {
-            // A peer that cannot be told finds the connection closed.
-            let _ = peer.connection.queue(&Frame::Bye(error.clone()));
+    pub fn next_tick(&self) -> Option<Instant> {
+        self.lingering.next_expiry().into_iter().chain([self.next_tick]).min()
+    }
+
+    pub fn tick(&mut self, now: Instant) {
+        if now < self.next_tick {
+            return;
         }
-        let error = peer.setup.blame(error, peer.address);
-        if orderly {
-            tracing::debug!(%error, "link closed");
-        } else if peer.setup.is_unbound_caller() {
-            self.turn_away(error.clone());
-        } else {
-            tracing::warn!(%error, "link closed");
-        }
-        self.mover.close(id, &error);
-        if let Some(link) = peer.setup.link() {
-            self.reports.push(DriverEvent::Input(Input::LinkDown(link, error.clone())));
-        }
-        self.reports
-            .push(DriverEvent::Closed(id, if orderly { Cause::ShutDown } else { error.cause() }));
-        let Peer { connection, setup, dial, .. } = peer;
-        if setup.is_authenticated() {
-            let (exported, until) = (setup.has_exported(), Instant::now() + LINGER);
-            self.closing.insert(
-                id,
-                Closing { connection, exported, until, finished: false, peer_gone: false },
+        let timeout = self.backends.resources.config.peer_timeout;
+        self.next_tick = now + timeout / TICKS_PER_TIMEOUT;
+        let busy = self.peers.keys().copied().filter(|&id| self.mover.has_flows(id)).collect();
+        self.step(LinkInput::Tick { busy });
+        self.for_each(|links, id| {
+            links.peers.get_mut(&id).map_or(Ok(()), |peer| peer.tick(timeout))?;
+            // Heartbeats say nothing of a carrier that has a path of its own.
+            ensure!(
+                links.mover.age_strays(id) <= TICKS_PER_TIMEOUT,
+                PeerLost,
+                "a failed request's chunk did not end within {timeout:?}"
             );
-        } else {
-            // A stranger is not waited for.
-            let _ = connection.write();
-        }
-        if let Some(dial) = dial {
-            self.lost(dial, setup.is_authenticated(), error);
-        }
+            Ok(false)
+        });
+        self.acceptor.tick();
     }
 
-    /// Frees what closed links have finished with. Gen ends its stream only after it has unmapped.
+    /// Frees what closed links have finished with.
     pub fn reap(&mut self) {
         self.mover.reap();
-        self.closing.retain(|&id, closing| {
-            if self.mover.has(id) {
-                return true;
-            }
-            if closing.connection.flushed() && !std::mem::replace(&mut closing.finished, true) {
-                closing.connection.finish();
-            }
-            !closing.peer_gone && (closing.exported || Instant::now() < closing.until)
-        });
-    }
-
-    pub fn shut_down(&mut self) {
-        self.listener = None;
-        self.close_all_but_decliners();
+        self.lingering.reap(|id| self.mover.has(id));
     }
 
     pub fn is_empty(&self) -> bool {
-        self.peers.is_empty() && self.closing.is_empty() && self.remotes.is_empty()
+        self.core.is_empty() && self.lingering.is_empty()
     }
 
     pub fn pool_is_mapped(&self) -> bool {
-        self.peers.values().any(|peer| peer.setup.has_exported())
-            || self.closing.values().any(|closing| closing.exported && !closing.peer_gone)
+        self.peers.values().any(|peer| peer.pins_pool) || self.lingering.pins_pool()
     }
 
     /// Leaks all that a running copy may use, and tells the peers as much as is true.
@@ -309,6 +322,6 @@ impl Links {
             let _ = peer.connection.write();
         }
         // The sockets stay open too, since their ends would say that ctx's pool is unmapped.
-        std::mem::forget((self.mover, self.host, self.peers, self.closing));
+        std::mem::forget((self.mover, self.backends, self.peers, self.lingering));
     }
 }

@@ -2,39 +2,43 @@
 
 use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::task::Waker;
 
-type Answer<T> = (T, io::Result<Vec<SocketAddr>>);
+use crate::proto::link::LinkInput;
 
-/// Each lookup's `T` comes back with its answer.
-pub struct Resolver<T> {
-    answers: mpsc::Receiver<Answer<T>>,
-    sender: mpsc::Sender<Answer<T>>,
+pub struct Resolver {
+    answers: mpsc::Receiver<LinkInput>,
+    sender: mpsc::Sender<LinkInput>,
     driver: Waker,
 }
 
-impl<T: Send + 'static> Resolver<T> {
+fn resolved(lookup: u64, result: io::Result<Vec<SocketAddr>>) -> LinkInput {
+    LinkInput::Resolved { lookup, result: result.map_err(|why| why.to_string()) }
+}
+
+impl Resolver {
     pub fn new(driver: Waker) -> Self {
         let (sender, answers) = mpsc::channel();
         Self { answers, sender, driver }
     }
 
-    pub fn look_up(&self, name: &str, asker: T) -> io::Result<()> {
-        let (name, sender, driver) = (name.to_owned(), self.sender.clone(), self.driver.clone());
-        let is_literal = name.parse::<SocketAddr>().is_ok();
+    /// Returns the answer if it is known at once. Otherwise [`answer`](Self::answer) gives it.
+    pub fn look_up(&self, lookup: u64, name: Arc<str>) -> Option<LinkInput> {
+        if let Ok(literal) = name.parse() {
+            return Some(resolved(lookup, Ok(vec![literal])));
+        }
+        let (sender, driver) = (self.sender.clone(), self.driver.clone());
         let look_up = move || {
-            let _ = sender.send((asker, name.to_socket_addrs().map(Iterator::collect)));
+            // The driver may have ended meanwhile.
+            let _ = sender.send(resolved(lookup, name.to_socket_addrs().map(Iterator::collect)));
             driver.wake();
         };
-        if is_literal {
-            look_up();
-            return Ok(());
-        }
-        std::thread::Builder::new().name("kvferry-resolve".into()).spawn(look_up).map(drop)
+        let spawned = std::thread::Builder::new().name("kvferry-resolve".into()).spawn(look_up);
+        spawned.err().map(|why| resolved(lookup, Err(why)))
     }
 
-    pub fn answer(&self) -> Option<Answer<T>> {
+    pub fn answer(&self) -> Option<LinkInput> {
         self.answers.try_recv().ok()
     }
 }

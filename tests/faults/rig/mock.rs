@@ -10,7 +10,7 @@ use kvferry::internals::wire::{self, Greeting, Member, Purpose, Terms};
 
 use super::*;
 
-const SEAT: RankId = RankId { instance: 7, rank: 0, size: 1 };
+const RANK_ID: RankId = RankId { instance: 7, rank: 0, size: 1 };
 
 pub fn read_frame(socket: &mut impl Read) -> std::io::Result<Frame> {
     let mut length = [0; wire::LENGTH_BYTES];
@@ -29,7 +29,7 @@ pub fn framed(frame: &Frame) -> Vec<u8> {
 pub struct Mock(TcpStream);
 
 impl Mock {
-    fn over(socket: TcpStream) -> Self {
+    pub fn over(socket: TcpStream) -> Self {
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
         socket.set_nodelay(true).unwrap();
         Self(socket)
@@ -119,7 +119,7 @@ impl Mock {
             id,
             attempt: Attempt(attempt),
             epoch: None,
-            rank_id: SEAT,
+            rank_id: RANK_ID,
             want,
         }))
     }
@@ -128,7 +128,7 @@ impl Mock {
     pub fn discovered(listener: &TcpListener) -> Self {
         let mut mock = Self::accept(listener);
         mock.greet(Greeting::listen(Purpose::Link, None)).unwrap();
-        mock.say(Frame::Welcome(SEAT));
+        mock.say(Frame::Welcome(RANK_ID));
         assert_eq!(mock.hear(), Frame::Discover);
         mock
     }

@@ -11,7 +11,7 @@ use std::time::Duration;
 pub use kvferry::internals::proto::{Ask, Attempt, Offer, Part, RankId, ToCtx, ToGen, Want};
 pub use kvferry::internals::wire::Frame;
 pub use kvferry::*;
-pub use mock::Mock;
+pub use mock::{Mock, framed, read_frame};
 pub use process::{Line, Process, alone};
 pub use proxy::{Proxy, in_flight, proxied};
 
