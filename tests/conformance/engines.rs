@@ -18,6 +18,8 @@ struct Cache {
     /// As they lie in memory, outermost first.
     axes: &'static [Axis],
     block: u64,
+    /// How many kernel blocks a block has. With several, the first token axis counts them.
+    kernel_blocks: u64,
     /// Keys and values share the element axis.
     side_by_side: bool,
     /// Bytes after each block.
@@ -28,21 +30,26 @@ struct Cache {
 
 const fn cache(axes: &'static [Axis]) -> Cache {
     let roles = &[Role::Key, Role::Value];
-    Cache { axes, block: 4, side_by_side: false, padding: 0, roles, heads: 4 }
+    Cache { axes, block: 4, kernel_blocks: 1, side_by_side: false, padding: 0, roles, heads: 4 }
 }
 
 impl Cache {
+    fn counts_kernel_blocks(self, place: usize) -> bool {
+        self.axes[place + 1..].contains(&N)
+    }
+
     fn shape_and_strides(self, shard: Shard) -> (Vec<u64>, Vec<u64>) {
-        let length = |axis: &Axis| match axis {
+        let length = |(place, axis): (usize, &Axis)| match axis {
+            N if self.counts_kernel_blocks(place) => self.kernel_blocks,
             L => LAYERS,
             R => self.roles.len() as u64,
             B => BLOCKS,
             H => shard.heads(self.heads).len() as u64,
-            N => self.block,
+            N => self.block / self.kernel_blocks,
             S => (BLOCKS + 1) * self.block - 1,
             _ => ROW / 2 * if self.side_by_side { 2 } else { 1 },
         };
-        let shape: Vec<u64> = self.axes.iter().map(length).collect();
+        let shape: Vec<u64> = self.axes.iter().enumerate().map(length).collect();
         let (mut strides, mut inner) = (vec![0; shape.len()], 2);
         for index in (0..shape.len()).rev() {
             strides[index] = inner + if self.axes[index] == B { self.padding } else { 0 };
@@ -75,18 +82,20 @@ impl Cache {
 
     /// The tensor and byte at which the engine's kernels find a row.
     fn locate(self, shard: Shard, [layer, role, block, head, token]: [u64; 5]) -> (usize, usize) {
-        let index = |axis: &Axis| match axis {
+        let page = self.block / self.kernel_blocks;
+        let index = |(place, axis): (usize, &Axis)| match axis {
+            N if self.counts_kernel_blocks(place) => token / page,
             L => layer,
             R => role,
             B => block,
             H => head,
-            N => token,
+            N => token % page,
             S => block * self.block + token,
             _ => role * ROW / 2 * u64::from(self.side_by_side),
         };
         let strides = self.shape_and_strides(shard).1;
         let offset: u64 =
-            self.axes.iter().zip(strides).map(|(it, stride)| index(it) * stride).sum();
+            self.axes.iter().enumerate().zip(strides).map(|(it, stride)| index(it) * stride).sum();
         let (layers, roles) = self.share();
         let tensor = layer as usize / layers * (self.roles.len() / roles) + role as usize / roles;
         (tensor, 6 + offset as usize)
@@ -145,6 +154,21 @@ fn vllm_with_keys_and_values_side_by_side() {
 }
 
 #[test]
+fn vllm_with_kernel_blocks() {
+    let orders: [&[Axis]; 6] = [
+        &[L, B, N, H, N, D],
+        &[L, B, N, N, H, D],
+        &[L, H, B, N, N, D],
+        &[B, N, L, H, N, D],
+        &[B, L, N, N, H, D],
+        &[B, N, H, L, N, D],
+    ];
+    for (axes, padding) in orders.into_iter().flat_map(|axes| [(axes, 0), (axes, 40)]) {
+        Cache { side_by_side: true, block: 6, kernel_blocks: 3, padding, ..cache(axes) }.check();
+    }
+}
+
+#[test]
 fn mla_in_vllm_and_sglang() {
     for axes in [&[B, N, D], &[S, H, D]] {
         Cache { roles: &[Role::Latent], heads: 1, ..cache(axes) }.check();
@@ -191,11 +215,26 @@ fn what_cannot_be_described_is_refused_by_name() {
     let buffers = |view: View| view.buffers(0, &Group::new(8, 4)).err();
     let huge = view(&[L, B, D], &[2, 8, 1], &[u64::MAX, 2, 2]).unwrap().holding(0..2, [Role::Key]);
     let huge = huge.at(0, 9).buffers(0, &Group::new(8, 1)).unwrap();
+    let (slots, paged) = (|| view(&[S], &[8], &[2]).unwrap(), || Group::new(8, 4));
+    let row = || Buffer::new(0, Role::Key, Element::F16, 1).with_strides(8, 0, 2);
+    let layout = |group, buffer| Layout::new(vec![group], vec![buffer]).err();
     for (error, named) in [
         (view(&[B, D], &[2], &[2]).err(), "2 axis names"),
         (view(&[B, D], &[0, 2], &[4, 2]).err(), "block axis has length 0"),
         (view(&[D, B], &[4, 2], &[4, 2]).err(), "not contiguous"),
         (view(&[H, H], &[2, 2], &[4, 2]).err(), "head axis is named twice"),
+        (view(&[N, N, N], &[2; 3], &[8, 4, 2]).err(), "more than twice"),
+        (keys().with_tokens_per_entry(0).group(None).err(), "tokens_per_entry is 0"),
+        (keys().with_tokens_per_entry(4).group(Some(4)).err(), "length 4 entries of 4 tokens"),
+        (slots().with_tokens_per_entry(4).group(Some(6)).err(), "1 to 8 entries of 4 tokens"),
+        (layout(paged().with_tokens_per_entry(0), row()), "tokens_per_entry is 0"),
+        (layout(paged().with_tokens_per_entry(3), row()), "does not divide a block of 4"),
+        (layout(paged(), row().with_tokens_per_entry(0)), "tokens_per_entry is 0"),
+        (layout(paged().with_tokens_per_entry(4), row().with_kernel_blocks(2, 4)), "block of 2"),
+        (layout(paged(), row().with_kernel_blocks(3, 4)), "not 3 equal kernel blocks"),
+        (layout(paged(), row().with_kernel_blocks(0, 4)), "not 0 equal kernel blocks"),
+        (layout(paged(), row().with_strides(1 << 31, 0, 2).with_kernel_blocks(2, 5)), "factor"),
+        (layout(Group::recurrent(8).with_tokens_per_entry(2), row()), "recurrent state"),
         (view(&[S, N], &[2, 2], &[4, 2]).err(), "slot axis"),
         (view(&[S], &[8], &[2]).unwrap().group(None).err(), "needs tokens_per_block"),
         (view(&[S], &[8], &[2]).unwrap().group(Some(0)).err(), "needs tokens_per_block"),

@@ -10,6 +10,7 @@ mod agreement;
 mod cases;
 mod engines;
 mod models;
+mod planner;
 mod polls;
 mod properties;
 mod route;

@@ -56,6 +56,7 @@ macro_rules! essential {
     ($attributes:tt) => {
         tests! { $attributes
             kinds { every_kind_at_once }
+            pages { whole_blocks compressed_entries kernel_blocks_under_mamba_pages }
             shapes { odd_sizes_and_addresses larger_than_staging }
             streaming { gen_copies_before_the_stream_is_finished }
             interruptions { no_byte_lands_after_a_cancel }
@@ -71,6 +72,7 @@ macro_rules! all {
                 windows_with_sinks mla_with_an_indexer quantised_with_scales mamba
                 heads_that_vary_by_layer attention_dp helix prefix_reuse groups_that_share_blocks
             }
+            pages { an_unfinished_whole_block_waits sides_that_page_differently_are_refused }
             shapes { uneven_and_non_dividing more_ranks_than_heads orders_and_block_sizes }
             streaming {
                 layers_and_token_chunks a_late_asker_gets_the_whole_stream

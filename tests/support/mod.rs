@@ -17,7 +17,7 @@ mod team;
 use std::time::{Duration, Instant};
 
 pub use gather::ThreadGather;
-pub use oracle::{BLANK, Image, Tables, dense, extent, is_kept};
+pub use oracle::{BLANK, Image, Tables, dense, entries, extent, is_kept, tokens_of};
 pub use rank::{Rank, Storage, pool};
 pub use team::{Spec, Team, complete, transfer};
 

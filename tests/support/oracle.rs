@@ -35,7 +35,7 @@ fn row(content: u64, buffer: &Buffer, head: u32, token: u32) -> &'static [u8] {
     &NOISE[(hash >> 44) as usize..][..bytes]
 }
 
-/// Some tokens of a buffer, as `Lease::write` takes them.
+/// Some [`entries`] of a buffer, as `Lease::write` takes them.
 pub fn dense(content: u64, buffer: &Buffer, tokens: Range<u32>) -> Vec<u8> {
     let mut values = Vec::new();
     for head in buffer.heads.clone() {
@@ -49,6 +49,30 @@ pub fn dense(content: u64, buffer: &Buffer, tokens: Range<u32>) -> Vec<u8> {
 /// The length of a group's token axis.
 pub fn extent(group: &Group, tokens: u32) -> u32 {
     if group.lifetime == Lifetime::Recurrent { 1 } else { tokens }
+}
+
+/// The tokens of one entry of a buffer's token axis, and of one kernel block.
+fn sizes(buffer: &Buffer, group: &Group) -> (u32, u32) {
+    let entry = buffer.tokens_per_entry.unwrap_or(group.tokens_per_entry);
+    (entry, group.tokens_per_block / buffer.kernel_blocks)
+}
+
+/// The tokens that an entry depends on: its own, or those of its opaque page.
+pub fn tokens_of(buffer: &Buffer, group: &Group, entry: u32) -> Range<u32> {
+    let (each, page) = sizes(buffer, group);
+    let unit = if group.whole_blocks { page } else { each };
+    let first = entry * each / unit * unit;
+    first..first + unit
+}
+
+/// The entries that computing some tokens writes.
+pub fn entries(buffer: &Buffer, group: &Group, tokens: Range<u32>) -> Range<u32> {
+    if group.lifetime == Lifetime::Recurrent {
+        return 0..1;
+    }
+    let (each, page) = sizes(buffer, group);
+    let unit = if group.whole_blocks { page } else { 1 };
+    tokens.start / unit * unit / each..tokens.end.next_multiple_of(unit) / each
 }
 
 /// Whether the token after the request's last one attends to `token`.
@@ -87,6 +111,10 @@ impl Image {
         });
     }
 
+    pub fn regions(&self) -> &[Vec<u8>] {
+        &self.regions
+    }
+
     /// Names the first byte that differs.
     pub fn compare(&self, dump: &[Vec<u8>]) -> Result<(), String> {
         assert_eq!(dump.len(), self.regions.len());
@@ -101,7 +129,7 @@ impl Image {
     }
 }
 
-/// Visits each head and kept token that the tables have a block for, with its offset.
+/// Visits each head and entry of a kept token that the tables have a block for, with its offset.
 fn rows(
     layout: &Layout,
     tokens: u32,
@@ -110,15 +138,20 @@ fn rows(
 ) {
     for buffer in layout.buffers() {
         let group = &layout.groups()[buffer.group as usize];
-        for token in (0..extent(group, tokens)).filter(|&token| is_kept(group, tokens, token)) {
+        let (each, page) = sizes(buffer, group);
+        let kept = |token| token < tokens && is_kept(group, tokens, token);
+        let all = entries(buffer, group, 0..tokens);
+        for entry in all.filter(|&entry| tokens_of(buffer, group, entry).any(kept)) {
+            let token = entry * each;
             let position = (token / group.tokens_per_block) as usize;
             let Some(block) = tables[buffer.group as usize][position] else { continue };
             for head in buffer.heads.clone() {
                 let at = buffer.offset
                     + u64::from(block) * buffer.block_stride
                     + u64::from(head - buffer.heads.start) * buffer.head_stride
-                    + u64::from(token % group.tokens_per_block) * buffer.token_stride;
-                visit(buffer, head, token, at as usize);
+                    + u64::from(token % group.tokens_per_block / page) * buffer.kernel_stride
+                    + u64::from(token % page / each) * buffer.token_stride;
+                visit(buffer, head, entry, at as usize);
             }
         }
     }

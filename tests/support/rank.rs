@@ -9,7 +9,7 @@ use kvferry::{
     SendRequest, Sending, Ticket, Transceiver,
 };
 
-use super::oracle::{BLANK, Image, Tables, dense, extent, is_kept};
+use super::oracle::{BLANK, Image, Tables, dense, entries, extent, is_kept};
 
 /// Where a pool's memory comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -108,7 +108,7 @@ impl Rank {
     pub fn prefill(&self, content: u64, tokens: u32) -> Filled {
         let (mut lease, layout) = (self.lease(0, tokens), self.pool().layout());
         for buffer in layout.buffers() {
-            let all = 0..extent(&layout.groups()[buffer.group as usize], tokens);
+            let all = entries(buffer, &layout.groups()[buffer.group as usize], 0..tokens);
             lease.write(buffer.layer, buffer.role, &dense(content, buffer, all)).unwrap();
         }
         self.image().paint(content, tokens, lease.tables());

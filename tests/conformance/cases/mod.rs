@@ -3,6 +3,7 @@
 pub mod interruptions;
 pub mod kinds;
 pub mod lifecycle;
+pub mod pages;
 pub mod shapes;
 pub mod streaming;
 pub mod sync;
@@ -12,7 +13,7 @@ use std::time::Duration;
 
 use kvferry::{Lifetime, SendRequest, Streaming};
 
-use crate::support::{Rank, dense};
+use crate::support::{Rank, dense, entries};
 
 /// Long enough for something that must not happen to show, most of the time.
 pub const MOMENT: Duration = Duration::from_millis(30);
@@ -34,12 +35,22 @@ pub fn produce(
 ) {
     let layout = rank.pool().layout();
     for buffer in layout.buffers().iter().filter(|buffer| layers.contains(&buffer.layer)) {
-        let recurrent = layout.groups()[buffer.group as usize].lifetime == Lifetime::Recurrent;
-        // State changes with every token, so an early copy of it is wrong.
-        let content = stream.id() + if recurrent { u64::from(total - tokens.end) } else { 0 };
-        let tokens = if recurrent { 0..1 } else { tokens.clone() };
-        let values = dense(content, buffer, tokens.clone());
-        stream.write(buffer.layer, buffer.role, tokens, &values).unwrap();
+        let (group, id) = (&layout.groups()[buffer.group as usize], stream.id());
+        let mut write = |content, tokens: Range<u32>| {
+            let values = dense(content, buffer, entries(buffer, group, tokens.clone()));
+            stream.write(buffer.layer, buffer.role, tokens, &values).unwrap();
+        };
+        // State and an opaque page change with every token, so an early copy of them is wrong.
+        let unfinished = id + u64::from(total - tokens.end);
+        if group.lifetime == Lifetime::Recurrent {
+            write(unfinished, 0..1);
+            continue;
+        }
+        write(id, tokens.clone());
+        let page = group.tokens_per_block / buffer.kernel_blocks;
+        if group.whole_blocks && !tokens.end.is_multiple_of(page) {
+            write(unfinished, tokens.end - 1..tokens.end);
+        }
     }
 }
 
