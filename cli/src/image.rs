@@ -143,7 +143,7 @@ mod tests {
     #[test]
     fn any_one_wrong_byte_fails_the_check() {
         let grid = Grid { blocks: 2, heads: 1..3, block_tokens: 2, row_bytes: 1, axes: Axes::Nhd };
-        let values = Values::Stored { bytes: &[10, 20, 30], tokens: 1 };
+        let values = Values::Stored { bytes: &[10, 20, 30], tokens: 0..1 };
         let check =
             |pool: &[u8]| grid.check(pool, &vec![Some(1)], &values, |t| (t < 1).then_some(t));
         let right = [POISON, POISON, POISON, POISON, 20, 30, POISON, POISON];

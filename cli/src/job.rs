@@ -66,8 +66,12 @@ impl CacheArgs {
     pub fn workload(&self) -> Workload {
         Workload {
             source: Source::Model { model: self.model, tokens: self.tokens },
-            ctx: Cut { shape: self.ctx, axes: self.ctx_layout, block_tokens: self.ctx_block },
-            r#gen: Cut { shape: self.r#gen, axes: self.gen_layout, block_tokens: self.gen_block },
+            ctx: Sharding { shape: self.ctx, axes: self.ctx_layout, block_tokens: self.ctx_block },
+            r#gen: Sharding {
+                shape: self.r#gen,
+                axes: self.gen_layout,
+                block_tokens: self.gen_block,
+            },
         }
     }
 }
@@ -96,13 +100,13 @@ pub struct TransportArgs {
 
 /// How one side divides and pages a cache.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Cut {
+pub struct Sharding {
     pub shape: Shape,
     pub axes: Axes,
     pub block_tokens: u32,
 }
 
-impl Cut {
+impl Sharding {
     /// Twice the blocks that a rank needs.
     pub fn blocks(self, tokens: u32) -> u32 {
         2 * tokens.div_ceil(self.block_tokens).div_ceil(self.shape.cp)
@@ -118,7 +122,7 @@ impl Cut {
     pub const SLOTS: u32 = 2;
 }
 
-impl fmt::Display for Cut {
+impl fmt::Display for Sharding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let axes = if self.axes == Axes::Hnd { "hnd" } else { "nhd" };
         write!(f, "{} ({axes}, {}-token blocks)", self.shape, self.block_tokens)
@@ -128,18 +132,18 @@ impl fmt::Display for Cut {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Workload {
     pub source: Source,
-    pub ctx: Cut,
-    pub r#gen: Cut,
+    pub ctx: Sharding,
+    pub r#gen: Sharding,
 }
 
 /// One rank of one side.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Seat {
+pub struct RankId {
     pub side: Side,
     pub rank: u32,
 }
 
-impl fmt::Display for Seat {
+impl fmt::Display for RankId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} rank {}", if self.side == Side::Ctx { "ctx" } else { "gen" }, self.rank)
     }
@@ -184,21 +188,21 @@ impl Job {
         Cache::open(&self.workload.source, self.seed)
     }
 
-    pub fn cut(&self, side: Side) -> Cut {
+    pub fn sharding(&self, side: Side) -> Sharding {
         if side == Side::Ctx { self.workload.ctx } else { self.workload.r#gen }
     }
 
-    pub fn seats(&self, side: Side) -> impl Iterator<Item = Seat> + use<> {
-        (0..self.cut(side).shape.ranks()).map(move |rank| Seat { side, rank })
+    pub fn ranks(&self, side: Side) -> impl Iterator<Item = RankId> + use<> {
+        (0..self.sharding(side).shape.ranks()).map(move |rank| RankId { side, rank })
     }
 
-    pub fn all_seats(&self) -> Vec<Seat> {
-        self.seats(Side::Ctx).chain(self.seats(Side::Gen)).collect()
+    pub fn all_ranks(&self) -> Vec<RankId> {
+        self.ranks(Side::Ctx).chain(self.ranks(Side::Gen)).collect()
     }
 
     /// A rank's DP group.
-    pub fn group(&self, seat: Seat) -> u32 {
-        self.cut(seat.side).shape.place(seat.rank).0
+    pub fn group(&self, rank_id: RankId) -> u32 {
+        self.sharding(rank_id.side).shape.place(rank_id.rank).0
     }
 
     /// Each gen DP group receives one request, whose id is the group's number, from this ctx group.
@@ -207,20 +211,20 @@ impl Job {
     }
 
     /// The requests that a rank takes part in.
-    pub fn requests(&self, seat: Seat) -> Vec<u32> {
+    pub fn requests(&self, rank_id: RankId) -> Vec<u32> {
         let group =
-            |request| if seat.side == Side::Ctx { self.sender_of(request) } else { request };
-        (0..self.workload.r#gen.shape.dp).filter(|&it| group(it) == self.group(seat)).collect()
+            |request| if rank_id.side == Side::Ctx { self.sender_of(request) } else { request };
+        (0..self.workload.r#gen.shape.dp).filter(|&it| group(it) == self.group(rank_id)).collect()
     }
 
-    pub fn layout(&self, cache: &Cache, seat: Seat) -> Result<Layout> {
-        let cut = self.cut(seat.side);
-        let impossible = |why: kvferry::Error| format!("{seat} of {cut}: {}", why.detail());
-        Ok(cut.layout(cache, seat.rank).map_err(|why| BadInput(impossible(why)))?)
+    pub fn layout(&self, cache: &Cache, rank_id: RankId) -> Result<Layout> {
+        let sharding = self.sharding(rank_id.side);
+        let impossible = |why: kvferry::Error| format!("{rank_id} of {sharding}: {}", why.detail());
+        Ok(sharding.layout(cache, rank_id.rank).map_err(|why| BadInput(impossible(why)))?)
     }
 
-    pub fn pool_bytes(&self, cache: &Cache, seat: Seat) -> Result<u64> {
-        Ok(self.layout(cache, seat)?.region_sizes().iter().sum())
+    pub fn pool_bytes(&self, cache: &Cache, rank_id: RankId) -> Result<u64> {
+        Ok(self.layout(cache, rank_id)?.region_sizes().iter().sum())
     }
 
     /// The library's settings, but for addresses and the secret.
@@ -241,14 +245,14 @@ impl Job {
     pub fn check_memory(
         &self,
         cache: &Cache,
-        seats: &[Seat],
-        scratch: impl Fn(Seat, u64) -> Result<u64>,
+        rank_ids: &[RankId],
+        scratch: impl Fn(RankId, u64) -> Result<u64>,
     ) -> Result<()> {
         let mut needed = 0u64;
-        for &seat in seats {
-            let pool = self.pool_bytes(cache, seat)?;
+        for &rank_id in rank_ids {
+            let pool = self.pool_bytes(cache, rank_id)?;
             let on_host = if self.memory == MemoryKind::Host { pool } else { 0 };
-            needed = needed.saturating_add(on_host).saturating_add(scratch(seat, pool)?);
+            needed = needed.saturating_add(on_host).saturating_add(scratch(rank_id, pool)?);
         }
         let available = available_memory().context("cannot read /proc/meminfo")?;
         let (need, have) = (show_bytes(needed), show_bytes(available));

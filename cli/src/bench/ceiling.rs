@@ -12,7 +12,7 @@ use super::rank::timed;
 use super::shuffle::{Origins, Paged};
 use crate::cache::Cache;
 use crate::image::{Grid, Table};
-use crate::job::{Axes, Job, MemoryKind, Seat};
+use crate::job::{Axes, Job, MemoryKind, RankId};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
@@ -40,11 +40,11 @@ impl Kind {
 }
 
 /// The host memory that a rank's ceiling needs.
-pub fn scratch_bytes(job: &Job, cache: &Cache, seat: Seat) -> Result<u64> {
-    if seat.side == Side::Ctx || Kind::of(job) != Kind::Fragments {
+pub fn scratch_bytes(job: &Job, cache: &Cache, rank_id: RankId) -> Result<u64> {
+    if rank_id.side == Side::Ctx || Kind::of(job) != Kind::Fragments {
         return Ok(0);
     }
-    Ok(slabs(job, cache, &job.layout(cache, seat)?)?.1 as u64)
+    Ok(slabs(job, cache, &job.layout(cache, rank_id)?)?.1 as u64)
 }
 
 /// A loopback connection, whose sending end has a thread of its own during a copy.
@@ -92,19 +92,19 @@ struct Slab {
 
 /// For each of gen's buffers, the ctx buffers that it draws on. Also returns their total size.
 fn slabs(job: &Job, cache: &Cache, layout: &Layout) -> Result<(Vec<Vec<Slab>>, usize)> {
-    let (cut, mut all, mut end) = (job.cut(Side::Ctx), Vec::new(), 0usize);
+    let (sharding, mut all, mut end) = (job.sharding(Side::Ctx), Vec::new(), 0usize);
     for buffer in layout.buffers() {
         let lifetime = layout.groups()[buffer.group as usize].lifetime;
         let Paged { blocks, block_tokens, stripes } = Paged::of(job, lifetime, cache.tokens);
         let (mut slabs, mut covered) = (Vec::new(), buffer.heads.start);
-        for t in 0..cut.shape.tp {
-            let heads = Shard::new(cut.shape.tp, 1, t)?.heads(buffer.total_heads);
+        for t in 0..sharding.shape.tp {
+            let heads = Shard::new(sharding.shape.tp, 1, t)?.heads(buffer.total_heads);
             if covered >= buffer.heads.end || !heads.contains(&covered) {
                 continue;
             }
             covered = heads.end;
             let row_bytes = buffer.head_bytes() as usize;
-            let grid = Grid { blocks, heads, block_tokens, row_bytes, axes: cut.axes };
+            let grid = Grid { blocks, heads, block_tokens, row_bytes, axes: sharding.axes };
             for stripe in 0..stripes {
                 slabs.push(Slab { grid: grid.clone(), stripe, start: end });
                 end = end.saturating_add(grid.bytes());
@@ -181,7 +181,7 @@ impl Replica {
                 paged.fill(grid, *stripe, &values, &mut memory[*start..][..grid.bytes()]);
             }
         }
-        Ok(Self { region, slabs, axes: job.cut(Side::Gen).axes })
+        Ok(Self { region, slabs, axes: job.sharding(Side::Gen).axes })
     }
 
     /// Lists a round's fragments. `tables` and `origins` are by group.

@@ -5,7 +5,7 @@ use kvferry::limits::{MAX_HEAD_BYTES, MAX_TOKENS};
 
 use crate::cache::Source;
 use crate::exit::{BadInput, require};
-use crate::job::{Axes, Cut, Workload};
+use crate::job::{Axes, Sharding, Workload};
 use crate::shape::Shape;
 
 // Llama 3 8B's figures, which are kept as far as the sizes allow.
@@ -42,10 +42,10 @@ pub fn workload(fragment: u64, total: u64, whole_blocks: bool) -> Result<Workloa
     })?;
     let (buffers, heads, head_bytes) = (buffers as u32, heads as u32, head_bytes as u32);
     let shape = Shape { dp: 1, tp: 1, pp: 1, cp: 1 };
-    let cut = |axes| Cut { shape, axes, block_tokens: block_tokens as u32 };
+    let sharding = |axes| Sharding { shape, axes, block_tokens: block_tokens as u32 };
     Ok(Workload {
         source: Source::Bytes { buffers, heads, head_bytes, tokens },
-        ctx: cut(if sliced { Axes::Nhd } else { Axes::Hnd }),
-        r#gen: cut(Axes::Hnd),
+        ctx: sharding(if sliced { Axes::Nhd } else { Axes::Hnd }),
+        r#gen: sharding(Axes::Hnd),
     })
 }

@@ -19,7 +19,7 @@ use self::ceiling::Kind;
 use self::shuffle::WARM_UP_ROUNDS;
 use crate::exit::{BadInput, Summary};
 use crate::job::{CacheArgs, Job, MemoryKind, TransportArgs, Workload};
-use crate::ranks::{Assignment, Leg, Ranks};
+use crate::ranks::{Assignment, Exchange, Ranks};
 use crate::units::{parse_bytes, show_bytes};
 
 /// The time that several gen ranks are given to hear when to start.
@@ -117,18 +117,18 @@ pub fn run(args: Args) -> Result<Summary> {
     job.spin = args.spin_us.map(|micros| Duration::from_micros(micros.into()));
     job.config().validate().map_err(|why| BadInput(why.detail().into()))?;
     let cache = job.open_cache()?;
-    job.check_memory(&cache, &job.all_seats(), |seat, _| {
-        ceiling::scratch_bytes(&job, &cache, seat)
+    job.check_memory(&cache, &job.all_ranks(), |rank_id, _| {
+        ceiling::scratch_bytes(&job, &cache, rank_id)
     })?;
 
     let rounds = WARM_UP_ROUNDS + args.runs;
     let schedule = Schedule { rounds, lead_in: job.memory == MemoryKind::Cuda && !args.cold };
     let mut ranks = Ranks::start("bench-rank", &Assignment::all_local(&job)?, &schedule)?;
     ranks.form_teams()?;
-    let (mut ours, mut ceiling, mut legs) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut ours, mut ceiling, mut exchanges) = (Vec::new(), Vec::new(), Vec::new());
     for round in 0..rounds {
         let step = format!("round {} of {rounds}", round + 1);
-        let (receive, copy) = play(&mut ranks, &job, &step, &mut legs).context(step)?;
+        let (receive, copy) = run_round(&mut ranks, &job, &step, &mut exchanges).context(step)?;
         if round >= WARM_UP_ROUNDS {
             ours.push(receive);
             ceiling.push(copy);
@@ -137,11 +137,16 @@ pub fn run(args: Args) -> Result<Summary> {
     ranks.tell(None, |_| ());
     ranks.gather::<()>(None, "shutting down")?;
     ranks.dismiss();
-    Ok(summarise(&job, args.fragment, &legs, &Times::new(ours), &Times::new(ceiling)))
+    Ok(summarise(&job, args.fragment, &exchanges, &Times::new(ours), &Times::new(ceiling)))
 }
 
 /// One receive and one plain copy. Returns the seconds that each took.
-fn play(ranks: &mut Ranks, job: &Job, step: &str, legs: &mut Vec<Leg>) -> Result<(f64, f64)> {
+fn run_round(
+    ranks: &mut Ranks,
+    job: &Job,
+    step: &str,
+    exchanges: &mut Vec<Exchange>,
+) -> Result<(f64, f64)> {
     let (ctx, r#gen) = (Some(Side::Ctx), Some(Side::Gen));
     let start = || if job.workload.r#gen.shape.ranks() > 1 { now() + NOTICE } else { now() };
     // Gen does its slow work first, so that ctx has not gone cold when the clock starts.
@@ -151,12 +156,15 @@ fn play(ranks: &mut Ranks, job: &Job, step: &str, legs: &mut Vec<Leg>) -> Result
     let tickets: Vec<Ticket> =
         ranks.gather::<Vec<_>>(ctx, step)?.into_iter().flat_map(|it| it.1).collect();
     let at = start();
-    ranks.tell(r#gen, |seat| (at, tickets.iter().find(|it| it.id() == u64::from(job.group(seat)))));
+    ranks.tell(r#gen, |rank_id| {
+        (at, tickets.iter().find(|it| it.id() == u64::from(job.group(rank_id))))
+    });
     let receive = span(ranks, step)?;
 
     // No rank checks until all have finished, or it would slow the others.
     ranks.tell(None, |_| ());
-    *legs = ranks.gather::<Vec<Leg>>(None, step)?.into_iter().flat_map(|it| it.1).collect();
+    *exchanges =
+        ranks.gather::<Vec<Exchange>>(None, step)?.into_iter().flat_map(|it| it.1).collect();
     let at = start();
     ranks.tell(r#gen, |_| at);
     Ok((receive, span(ranks, step)?))
@@ -173,15 +181,17 @@ fn span(ranks: &mut Ranks, step: &str) -> Result<f64> {
 fn summarise(
     job: &Job,
     fragment: Option<u64>,
-    legs: &[Leg],
+    exchanges: &[Exchange],
     ours: &Times,
     ceiling: &Times,
 ) -> Summary {
-    let bytes = legs.iter().map(|leg| leg.bytes).sum();
+    let bytes = exchanges.iter().map(|exchange| exchange.bytes).sum();
     let ([gbps, gbps_min, gbps_max], [limit, limit_min, limit_max]) =
         (ours.gbps(bytes), ceiling.gbps(bytes));
-    let (backend, transport) =
-        (Leg::backends(legs, job), Leg::distinct(legs, |leg| leg.transport.clone(), "; "));
+    let (backend, transport) = (
+        Exchange::backends(exchanges, job),
+        Exchange::distinct(exchanges, |exchange| exchange.transport.clone(), "; "),
+    );
     let (Workload { source, ctx, r#gen }, kind) = (&job.workload, Kind::of(job).describe());
     let what = match fragment {
         Some(fragment) => format!("in fragments of {}", show_bytes(fragment)),

@@ -14,7 +14,7 @@ use super::{Lap, Schedule, now};
 use crate::cache::Cache;
 use crate::image::{Grid, Table};
 use crate::job::Job;
-use crate::ranks::{Leg, Rank};
+use crate::ranks::{Exchange, Rank};
 
 /// The most threads that check one pool.
 const CHECKERS: usize = 8;
@@ -25,7 +25,7 @@ const LEAD_IN: u64 = 1 << 32;
 pub fn run(rank: &mut Rank, schedule: Schedule) -> Result<()> {
     let cache = rank.job.open_cache()?;
     let pool = rank.pool(&cache)?;
-    let transceiver = match rank.seat.side {
+    let transceiver = match rank.id.side {
         Side::Ctx => send(rank, &cache, &pool, schedule)?,
         Side::Gen => receive(rank, &cache, &pool, schedule)?,
     };
@@ -51,7 +51,7 @@ fn send(rank: &mut Rank, cache: &Cache, pool: &Pool, schedule: Schedule) -> Resu
     let (mut raw, mut scratch) = (unsafe { Raw::new(pool, device.as_ref()) }, Vec::new());
     for buffer in layout.buffers() {
         let (grid, start) =
-            (Grid::of(layout, buffer, job.cut(Side::Ctx).axes), buffer.offset as usize);
+            (Grid::of(layout, buffer, job.sharding(Side::Ctx).axes), buffer.offset as usize);
         let group = &layout.groups()[buffer.group as usize];
         let paged = Paged::of(&job, group.lifetime, cache.tokens);
         let values = cache.values(buffer.layer, buffer.role);
@@ -67,7 +67,7 @@ fn send(rank: &mut Rank, cache: &Cache, pool: &Pool, schedule: Schedule) -> Resu
         let (blocks, others) = (share(round)?, share(rounds + round)?);
         rank.hear::<()>()?;
         let mut sends = Vec::new();
-        for id in job.requests(rank.seat).into_iter().map(u64::from) {
+        for id in job.requests(rank.id).into_iter().map(u64::from) {
             sends.push(transceiver.respond_and_send_async(SendRequest::new(id, blocks.clone()))?);
             if lead_in {
                 sends.push(
@@ -80,7 +80,7 @@ fn send(rank: &mut Rank, cache: &Cache, pool: &Pool, schedule: Schedule) -> Resu
         // Waiting on the sends only now keeps this thread off the cores while gen's clock runs.
         rank.hear::<()>()?;
         sends.into_iter().try_for_each(|sending| sending.wait().map(drop))?;
-        rank.reply(Vec::<Leg>::new())?;
+        rank.reply(Vec::<Exchange>::new())?;
     }
     Ok(transceiver)
 }
@@ -118,11 +118,11 @@ fn receive(rank: &mut Rank, cache: &Cache, pool: &Pool, schedule: Schedule) -> R
 
         rank.hear::<()>()?;
         expected.check(&raw, &mut scratch)?;
-        let legs = rank.legs(&transceiver, received.id() as u32, received.shipments());
-        let bytes = legs.iter().map(|leg| leg.bytes as usize).sum();
+        let exchanges = rank.exchanges(&transceiver, received.id() as u32, received.shipments());
+        let bytes = exchanges.iter().map(|exchange| exchange.bytes as usize).sum();
         let plan = replica.as_ref().map(|it| it.plan(layout, &tables, &origins)).transpose()?;
         raw.poison()?;
-        rank.reply(legs)?;
+        rank.reply(exchanges)?;
         let at = rank.hear()?;
         let lap = if let Some((replica, plan)) = replica.as_ref().zip(plan) {
             let copy = || {
@@ -175,7 +175,7 @@ impl Expected<'_> {
     }
 
     fn check_buffer(&self, buffer: &Buffer, raw: &Raw, scratch: &mut Vec<u8>) -> Result<()> {
-        let grid = Grid::of(self.layout, buffer, self.job.cut(Side::Gen).axes);
+        let grid = Grid::of(self.layout, buffer, self.job.sharding(Side::Gen).axes);
         let (start, group) = (buffer.offset as usize, buffer.group as usize);
         let actual = raw.read(start..start + grid.bytes(), scratch)?;
         let values = self.cache.values(buffer.layer, buffer.role);

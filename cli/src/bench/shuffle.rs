@@ -7,7 +7,7 @@ use kvferry::{Layout, Lifetime, Side};
 
 use crate::cache::{Values, mix};
 use crate::image::{self, Grid, Table};
-use crate::job::{Cut, Job};
+use crate::job::{Job, Sharding};
 
 /// These take opposite halves of each pool, so that every page has been touched after them.
 pub const WARM_UP_ROUNDS: u32 = 2;
@@ -35,13 +35,13 @@ pub struct Paged {
 
 impl Paged {
     pub fn of(job: &Job, lifetime: Lifetime, tokens: u32) -> Self {
-        let cut = job.cut(Side::Ctx);
+        let sharding = job.sharding(Side::Ctx);
         match lifetime {
-            Lifetime::Recurrent => Self { blocks: Cut::SLOTS, block_tokens: 1, stripes: 1 },
+            Lifetime::Recurrent => Self { blocks: Sharding::SLOTS, block_tokens: 1, stripes: 1 },
             _ => Self {
-                blocks: cut.blocks(tokens),
-                block_tokens: cut.block_tokens,
-                stripes: cut.shape.cp,
+                blocks: sharding.blocks(tokens),
+                block_tokens: sharding.block_tokens,
+                stripes: sharding.shape.cp,
             },
         }
     }

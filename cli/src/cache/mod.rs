@@ -4,6 +4,7 @@ mod file;
 mod model;
 
 use std::fmt;
+use std::ops::Range;
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -47,8 +48,8 @@ pub struct Cache {
 
 /// One tensor's values.
 pub enum Values<'a> {
-    /// Dense `[heads, tokens, head_dim]`.
-    Stored { bytes: &'a [u8], tokens: usize },
+    /// Dense `[heads, tokens, head_dim]`. Earlier tokens have left the window, and are zeros.
+    Stored { bytes: &'a [u8], tokens: Range<u32> },
     /// Random, and defined for any head and token.
     Seeded(u64),
 }
@@ -72,9 +73,7 @@ impl Cache {
         let tensors = self.geometry.tensors();
         let index = tensors.partition_point(|it| (it.layer, it.role) < (layer, role));
         match &self.file {
-            Some(file) => {
-                Values::Stored { bytes: file.tensor(index), tokens: self.tokens as usize }
-            }
+            Some(file) => file.values(index),
             None => Values::Seeded(mix(self.seed, index as u64)),
         }
     }
@@ -89,8 +88,10 @@ impl Values<'_> {
     /// Fills `row` with the elements of one head and token.
     pub fn row(&self, head: u32, token: u32, row: &mut [u8]) {
         match *self {
-            Self::Stored { bytes, tokens } => {
-                let start = (head as usize * tokens + token as usize) * row.len();
+            Self::Stored { ref tokens, .. } if token < tokens.start => row.fill(0),
+            Self::Stored { bytes, ref tokens } => {
+                let start =
+                    (head as usize * tokens.len() + (token - tokens.start) as usize) * row.len();
                 row.copy_from_slice(&bytes[start..start + row.len()]);
             }
             Self::Seeded(seed) => {

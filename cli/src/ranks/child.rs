@@ -11,16 +11,16 @@ use kvferry::{
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Assignment, Blame, Event, HEARTBEAT, Leg, Network};
+use super::{Assignment, Blame, Event, Exchange, HEARTBEAT, Network};
 use crate::cache::Cache;
 use crate::children::Parent;
 use crate::exit::{BadInput, Summary};
 use crate::image::POISON;
-use crate::job::{Job, MemoryKind, Seat};
+use crate::job::{Job, MemoryKind, RankId};
 
 pub struct Rank {
     pub job: Job,
-    pub seat: Seat,
+    pub id: RankId,
     local_rank: u32,
     network: Network,
     orders: Parent,
@@ -57,14 +57,14 @@ impl Rank {
     /// Is a rank process until the parent ends it, so that any earlier exit is a death.
     pub fn serve<T: DeserializeOwned>(work: fn(&mut Self, T) -> Result<()>) -> Result<Summary> {
         let (mut orders, events) = (Parent::connect()?, Arc::new(Mutex::new(Parent::connect()?)));
-        let (Assignment { job, seat, local_rank, network }, task) = orders.hear()?;
+        let (Assignment { job, rank_id, local_rank, network }, task) = orders.hear()?;
         let pulse = events.clone();
         std::thread::Builder::new().spawn(move || {
             while report(&pulse, &Event::Alive).is_ok() {
                 std::thread::sleep(HEARTBEAT);
             }
         })?;
-        let mut rank = Self { job, seat, local_rank, network, orders, events };
+        let mut rank = Self { job, id: rank_id, local_rank, network, orders, events };
         let Err(error) = work(&mut rank, task) else {
             return rank.hear().map(|()| Summary::default());
         };
@@ -84,7 +84,7 @@ impl Rank {
 
     /// This rank's pool, full of poison.
     pub fn pool(&self, cache: &Cache) -> Result<Pool> {
-        let layout = self.job.layout(cache, self.seat)?;
+        let layout = self.job.layout(cache, self.id)?;
         let too_large = |why: kvferry::Error| BadInput(format!("no pool: {}", why.detail()));
         let mut region =
             Region::allocate(self.memory(), layout.region_sizes()[0]).map_err(too_large)?;
@@ -116,8 +116,8 @@ impl Rank {
     /// Meets the rest of the team, once every rank of this parent has come this far.
     pub fn join(&mut self, pool: &Pool) -> Result<Transceiver> {
         let config = self.config().map_err(setting_up)?;
-        let shape = self.job.cut(self.seat.side).shape;
-        let (member, size) = (shape.place(self.seat.rank).1, shape.team_size());
+        let shape = self.job.sharding(self.id.side).shape;
+        let (member, size) = (shape.place(self.id.rank).1, shape.team_size());
         let hosts_meeting = member == 0 && size > 1 && self.network.meeting.is_none();
         let rendezvous = hosts_meeting.then(|| Rendezvous::bind("127.0.0.1:0", &config));
         let rendezvous = rendezvous.transpose().map_err(setting_up)?;
@@ -137,25 +137,34 @@ impl Rank {
     }
 
     /// A request's shipments, with ranks numbered as on the command line.
-    pub fn legs(
+    pub fn exchanges(
         &self,
         transceiver: &Transceiver,
         request: u32,
         shipments: &[Shipment],
-    ) -> Vec<Leg> {
-        let (links, ours) = (transceiver.status().links, self.seat.rank);
-        let leg = |&Shipment { rank, backend, bytes, .. }: &Shipment| {
-            let (ctx_rank, gen_rank) = match self.seat.side {
-                Side::Ctx => (ours, self.job.cut(Side::Gen).shape.rank(request, rank)),
-                Side::Gen => {
-                    (self.job.cut(Side::Ctx).shape.rank(self.job.sender_of(request), rank), ours)
-                }
+    ) -> Vec<Exchange> {
+        let (links, ours) = (transceiver.status().links, self.id.rank);
+        let exchange = |&Shipment { rank, backend, bytes, .. }: &Shipment| {
+            let (ctx_rank, gen_rank) = match self.id.side {
+                Side::Ctx => (ours, self.job.sharding(Side::Gen).shape.rank(request, rank)),
+                Side::Gen => (
+                    self.job.sharding(Side::Ctx).shape.rank(self.job.sender_of(request), rank),
+                    ours,
+                ),
             };
             let link = links.iter().find(|it| it.rank == rank && it.backend == Some(backend));
             let (transport, why) =
                 link.map(|it| (it.transport.clone(), it.why.clone())).unwrap_or_default();
-            Leg { request, ctx_rank, gen_rank, bytes, backend: backend.to_string(), transport, why }
+            Exchange {
+                request,
+                ctx_rank,
+                gen_rank,
+                bytes,
+                backend: backend.to_string(),
+                transport,
+                why,
+            }
         };
-        shipments.iter().map(leg).collect()
+        shipments.iter().map(exchange).collect()
     }
 }

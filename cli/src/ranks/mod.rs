@@ -12,7 +12,7 @@ pub use child::Rank;
 pub use parent::Ranks;
 use serde::{Deserialize, Serialize};
 
-use crate::job::{Job, Seat};
+use crate::job::{Job, RankId};
 
 const HEARTBEAT: Duration = Duration::from_millis(250);
 
@@ -31,7 +31,7 @@ pub struct Network {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Assignment {
     pub job: Job,
-    pub seat: Seat,
+    pub rank_id: RankId,
     /// Its number on this host, which picks its GPU.
     pub local_rank: u32,
     pub network: Network,
@@ -44,19 +44,19 @@ impl Assignment {
         getrandom::fill(&mut secret).map_err(|why| anyhow::anyhow!("no random bytes: {why}"))?;
         let network =
             Network { listen: job.config().listen, secret: Some(secret), ..Network::default() };
-        let assign = |(local_rank, seat)| Self {
+        let assign = |(local_rank, rank_id)| Self {
             job: job.clone(),
-            seat,
+            rank_id,
             local_rank,
             network: network.clone(),
         };
-        Ok((0..).zip(job.all_seats()).map(assign).collect())
+        Ok((0..).zip(job.all_ranks()).map(assign).collect())
     }
 }
 
 /// What a request exchanged with one rank of the other side.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Leg {
+pub struct Exchange {
     pub request: u32,
     pub ctx_rank: u32,
     pub gen_rank: u32,
@@ -66,16 +66,20 @@ pub struct Leg {
     pub why: String,
 }
 
-impl Leg {
+impl Exchange {
     /// The distinct values of one field, in one string.
-    pub fn distinct(legs: &[Self], field: impl Fn(&Self) -> String, separator: &str) -> String {
-        let values: std::collections::BTreeSet<_> = legs.iter().map(field).collect();
+    pub fn distinct(
+        exchanges: &[Self],
+        field: impl Fn(&Self) -> String,
+        separator: &str,
+    ) -> String {
+        let values: std::collections::BTreeSet<_> = exchanges.iter().map(field).collect();
         Vec::from_iter(values).join(separator)
     }
 
     /// The back ends that moved bytes, or the one that was asked for if none had to.
-    pub fn backends(legs: &[Self], job: &Job) -> String {
-        let used = Self::distinct(legs, |leg| leg.backend.clone(), "+");
+    pub fn backends(exchanges: &[Self], job: &Job) -> String {
+        let used = Self::distinct(exchanges, |exchange| exchange.backend.clone(), "+");
         if used.is_empty() { job.backend.clone() } else { used }
     }
 }

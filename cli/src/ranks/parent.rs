@@ -11,21 +11,21 @@ use serde::de::DeserializeOwned;
 use super::{Assignment, Blame, Event, HEARTBEAT};
 use crate::children::Children;
 use crate::exit::{BadInput, note};
-use crate::job::{Job, Seat};
+use crate::job::{Job, RankId};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(2);
 
 /// How long a rank's complaint waits for word of a death or failure that would explain it.
-const INQUEST: Duration = Duration::from_millis(100);
+const CAUSE_WAIT: Duration = Duration::from_millis(100);
 
 /// How long a dismissed rank has before it is killed.
-const FAREWELL: Duration = Duration::from_secs(5);
+const EXIT_WAIT: Duration = Duration::from_secs(5);
 
 /// Rank processes. Dropping it kills them.
 pub struct Ranks {
     children: Children<Event>,
     job: Job,
-    seats: Vec<Seat>,
+    rank_ids: Vec<RankId>,
     /// For each rank. One with nothing to wait for can be a step ahead.
     replies: Vec<VecDeque<serde_json::Value>>,
     /// For each rank, how long this process has listened without hearing from it.
@@ -44,13 +44,13 @@ impl Ranks {
         let mut children = Children::new();
         for assignment in assignments {
             let index = children.spawn(&[subcommand])?;
-            tracing::info!("{} is process {}", assignment.seat, children.pid(index));
+            tracing::info!("{} is process {}", assignment.rank_id, children.pid(index));
             children.tell(index, &(assignment, task))?;
         }
         Ok(Self {
             children,
             job: assignments[0].job.clone(),
-            seats: assignments.iter().map(|it| it.seat).collect(),
+            rank_ids: assignments.iter().map(|it| it.rank_id).collect(),
             replies: vec![VecDeque::new(); assignments.len()],
             silences: vec![Duration::ZERO; assignments.len()],
             started: Instant::now(),
@@ -59,11 +59,11 @@ impl Ranks {
     }
 
     /// The other half of [`Rank::join`](super::Rank::join). Returns each rank's team's address.
-    pub fn form_teams(&mut self) -> Result<Vec<(Seat, String)>> {
-        let meetings: Vec<(Seat, Option<String>)> = self.gather(None, "filling pools")?;
-        let team = |seat: Seat| (seat.side, self.job.group(seat));
-        self.tell(None, |seat| {
-            let mates = meetings.iter().filter(|(mate, _)| team(*mate) == team(seat));
+    pub fn form_teams(&mut self) -> Result<Vec<(RankId, String)>> {
+        let meetings: Vec<(RankId, Option<String>)> = self.gather(None, "filling pools")?;
+        let team = |rank_id: RankId| (rank_id.side, self.job.group(rank_id));
+        self.tell(None, |rank_id| {
+            let mates = meetings.iter().filter(|(mate, _)| team(*mate) == team(rank_id));
             mates.filter_map(|(_, meeting)| meeting.as_ref()).next()
         });
         self.gather(None, "forming teams")
@@ -74,10 +74,10 @@ impl Ranks {
     }
 
     /// Gives an order to each rank of one side, or of both.
-    pub fn tell<M: Serialize>(&self, side: Option<Side>, order: impl Fn(Seat) -> M) {
+    pub fn tell<M: Serialize>(&self, side: Option<Side>, order: impl Fn(RankId) -> M) {
         for index in self.on(side) {
             // A rank that cannot be told is dead or stopped, which the next gather reports.
-            let _ = self.children.tell(index, &order(self.seats[index]));
+            let _ = self.children.tell(index, &order(self.rank_ids[index]));
         }
     }
 
@@ -86,7 +86,7 @@ impl Ranks {
         &mut self,
         side: Option<Side>,
         step: &str,
-    ) -> Result<Vec<(Seat, R)>> {
+    ) -> Result<Vec<(RankId, R)>> {
         let asked = self.on(side);
         loop {
             let done = asked.iter().filter(|&&index| !self.replies[index].is_empty()).count();
@@ -102,7 +102,7 @@ impl Ranks {
         }
         let take = |index: usize| {
             let reply = self.replies[index].pop_front().unwrap_or_default();
-            Ok((self.seats[index], serde_json::from_value(reply)?))
+            Ok((self.rank_ids[index], serde_json::from_value(reply)?))
         };
         asked.into_iter().map(take).collect()
     }
@@ -110,15 +110,15 @@ impl Ranks {
     /// Lets ranks that have done their work exit by themselves, as profilers and sanitizers need.
     pub fn dismiss(self) {
         self.tell(None, |_| ());
-        let until = Instant::now() + FAREWELL;
+        let until = Instant::now() + EXIT_WAIT;
         let events =
             std::iter::from_fn(|| self.children.next(until).filter(|_| Instant::now() < until));
-        events.filter(|(_, event)| event.is_none()).take(self.seats.len()).for_each(drop);
+        events.filter(|(_, event)| event.is_none()).take(self.rank_ids.len()).for_each(drop);
     }
 
     fn on(&self, side: Option<Side>) -> Vec<usize> {
-        let chosen = |&index: &usize| side.is_none_or(|side| self.seats[index].side == side);
-        (0..self.seats.len()).filter(chosen).collect()
+        let chosen = |&index: &usize| side.is_none_or(|side| self.rank_ids[index].side == side);
+        (0..self.rank_ids.len()).filter(chosen).collect()
     }
 
     /// Takes one event, if one comes soon.
@@ -133,19 +133,21 @@ impl Ranks {
             match event {
                 Some(Event::Alive) => {}
                 Some(Event::Reply(reply)) => self.replies[index].push_back(reply),
-                Some(Event::Failed { blame, why }) => return Err(self.inquest((index, blame, why))),
+                Some(Event::Failed { blame, why }) => {
+                    return Err(self.root_cause((index, blame, why)));
+                }
                 None => return Err(self.death(index)),
             }
         }
         let limit = self.job.timeout.clamp(8 * HEARTBEAT, 40 * HEARTBEAT);
-        for (seat, &silence) in self.seats.iter().zip(&self.silences) {
-            ensure!(silence < limit, "{seat} has been silent for {limit:?}");
+        for (rank_id, &silence) in self.rank_ids.iter().zip(&self.silences) {
+            ensure!(silence < limit, "{rank_id} has been silent for {limit:?}");
         }
         Ok(())
     }
 
-    fn inquest(&mut self, mut complaint: (usize, Blame, String)) -> Error {
-        let until = Instant::now() + INQUEST;
+    fn root_cause(&mut self, mut complaint: (usize, Blame, String)) -> Error {
+        let until = Instant::now() + CAUSE_WAIT;
         while let Some((index, event)) = self.children.next(until) {
             match event {
                 None => return self.death(index),
@@ -156,12 +158,12 @@ impl Ranks {
             }
         }
         let (index, blame, why) = complaint;
-        let why = format!("{}: {why}", self.seats[index]);
+        let why = format!("{}: {why}", self.rank_ids[index]);
         if blame == Blame::BadInput { BadInput(why).into() } else { anyhow!(why) }
     }
 
     fn death(&mut self, index: usize) -> Error {
         let how = self.children.kill(index).map_or_else(|why| why.to_string(), |it| it.to_string());
-        anyhow!("{} died ({how})", self.seats[index])
+        anyhow!("{} died ({how})", self.rank_ids[index])
     }
 }

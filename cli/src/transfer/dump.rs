@@ -3,14 +3,21 @@
 use std::path::Path;
 
 use anyhow::Result;
-use kvferry::{Layout, Lifetime};
+use kvferry::{Geometry, Layout, Lifetime};
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 
 use crate::image::{Grid, Table};
 use crate::job::Axes;
 
-pub fn write(path: &Path, layout: &Layout, axes: Axes, raw: &[u8], tables: &[Table]) -> Result<()> {
+pub fn write(
+    path: &Path,
+    model: &Geometry,
+    layout: &Layout,
+    axes: Axes,
+    raw: &[u8],
+    tables: &[Table],
+) -> Result<()> {
     let encode = |table: &Table| -> Vec<u8> {
         table.iter().flat_map(|block| block.map_or(-1, |it| it as i32).to_le_bytes()).collect()
     };
@@ -18,12 +25,15 @@ pub fn write(path: &Path, layout: &Layout, axes: Axes, raw: &[u8], tables: &[Tab
     let mut tensors = Vec::new();
     for (group, table) in layout.groups().iter().zip(&tables) {
         let name = match group.lifetime {
-            Lifetime::Window { .. } => "block_table.window",
-            Lifetime::Recurrent => "block_table.recurrent",
-            _ => "block_table",
+            Lifetime::Window { tokens, .. } if has_another_window(model, tokens) => {
+                format!("block_table.window.{tokens}")
+            }
+            Lifetime::Window { .. } => "block_table.window".into(),
+            Lifetime::Recurrent => "block_table.recurrent".into(),
+            _ => "block_table".into(),
         };
         let view = TensorView::new(Dtype::I32, vec![table.len() / size_of::<i32>()], table)?;
-        tensors.push((name.to_string(), view));
+        tensors.push((name, view));
     }
     for buffer in layout.buffers() {
         let grid = Grid::of(layout, buffer, axes);
@@ -35,4 +45,9 @@ pub fn write(path: &Path, layout: &Layout, axes: Axes, raw: &[u8], tables: &[Tab
         tensors.push((format!("layers.{}.{}", buffer.layer, buffer.role), view));
     }
     Ok(safetensors::serialize_to_file(tensors, None, path)?)
+}
+
+fn has_another_window(model: &Geometry, length: u32) -> bool {
+    let mut lifetimes = model.tensors().iter().map(|tensor| tensor.lifetime);
+    lifetimes.any(|it| matches!(it, Lifetime::Window { tokens, .. } if tokens != length))
 }

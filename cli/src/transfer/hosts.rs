@@ -12,7 +12,7 @@ use kvferry::{Side, Ticket};
 
 use super::launcher::{self, Launched};
 use crate::exit::{BadInput, require};
-use crate::job::{Job, Seat};
+use crate::job::{Job, RankId};
 use crate::ranks::{Assignment, Network};
 
 const SECRET_VARIABLE: &str = "KVFERRY_SECRET";
@@ -93,7 +93,8 @@ impl Address {
 impl Args {
     pub fn assignments(&self, job: &Job) -> Result<Vec<Assignment>> {
         let Some(side) = self.side else { return Assignment::all_local(job) };
-        let (shape, senders) = (job.cut(side).shape, job.cut(Side::Ctx).shape.dp as usize);
+        let (shape, senders) =
+            (job.sharding(side).shape, job.sharding(Side::Ctx).shape.dp as usize);
         let connects = side == Side::Ctx || self.connect.len() == senders;
         require!(connects, "--connect needs one address for each of ctx's {senders} DP groups");
         let alone = self.lone_rank(job, side)?;
@@ -105,10 +106,10 @@ impl Args {
         let secret = self.secret()?;
         let ranks = alone.map_or((0..shape.ranks()).map(|it| (it, it)).collect(), |it| vec![it]);
         let assign = |(rank, local_rank)| {
-            let seat = Seat { side, rank };
+            let rank_id = RankId { side, rank };
             let mut network = self.network(rank, secret.clone())?;
-            network.meeting = meets.then(|| self.team[job.group(seat) as usize].to_string());
-            Ok(Assignment { job: job.clone(), seat, local_rank, network })
+            network.meeting = meets.then(|| self.team[job.group(rank_id) as usize].to_string());
+            Ok(Assignment { job: job.clone(), rank_id, local_rank, network })
         };
         ranks.into_iter().map(assign).collect()
     }
@@ -119,13 +120,14 @@ impl Args {
             let ctx = self.connect.get(job.sender_of(request) as usize)?;
             Some(Ticket::new(&ctx.to_string(), request.into()))
         };
-        (0..job.cut(Side::Gen).shape.dp).filter_map(ticket).collect()
+        (0..job.sharding(Side::Gen).shape.dp).filter_map(ticket).collect()
     }
 
     /// The rank and the local rank, if this command runs only one.
     fn lone_rank(&self, job: &Job, side: Side) -> Result<Option<(u32, u32)>> {
-        let [ctx_ranks, gen_ranks] = [Side::Ctx, Side::Gen].map(|it| job.cut(it).shape.ranks());
-        let shape = job.cut(side).shape;
+        let [ctx_ranks, gen_ranks] =
+            [Side::Ctx, Side::Gen].map(|it| job.sharding(it).shape.ranks());
+        let shape = job.sharding(side).shape;
         let (rank, local_rank) = match (self.rank, launcher::detect()?) {
             (Some(rank), launched) => (rank, launched.map_or(rank, |it| it.local_rank)),
             (None, None | Some(Launched { size: 1, .. })) => return Ok(None),

@@ -16,12 +16,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::cache::Source;
 use crate::exit::{BadInput, Summary, note, require};
-use crate::job::{CacheArgs, Job, Seat, TransportArgs};
-use crate::ranks::{Leg, Ranks};
+use crate::job::{CacheArgs, Job, RankId, TransportArgs};
+use crate::ranks::{Exchange, Ranks};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// A safetensors file of layers.N.key and layers.N.value, each [heads, tokens, head_dim]
+    /// A safetensors file of layers.N.key(s) and layers.N.value(s), each [heads, tokens, head_dim],
+    /// with any key_scale and value_scale. Layers with fewer tokens are sliding windows
     #[arg(long, value_name = "FILE", conflicts_with_all = ["model", "tokens"])]
     input: Option<PathBuf>,
     #[command(flatten)]
@@ -64,14 +65,14 @@ pub struct Task {
 /// A rank's account of its completed requests.
 #[derive(Debug, Serialize, Deserialize)]
 struct Moved {
-    legs: Vec<Leg>,
+    exchanges: Vec<Exchange>,
     seconds: f64,
 }
 
 /// How far a run got.
 #[derive(Default)]
 struct Account {
-    moved: Vec<(Seat, Moved)>,
+    moved: Vec<(RankId, Moved)>,
     checked_bytes: u64,
 }
 
@@ -86,12 +87,12 @@ pub fn run(Args { input, task, cache, transport, hosts }: Args) -> Result<Summar
         "--cached-tokens {cached} is more than the request's {tokens} tokens"
     );
     // The other side's shape must be possible too, wherever it runs.
-    job.all_seats().into_iter().try_for_each(|seat| job.layout(&cache, seat).map(drop))?;
+    job.all_ranks().into_iter().try_for_each(|rank_id| job.layout(&cache, rank_id).map(drop))?;
     let assignments = hosts.assignments(&job)?;
-    let seats: Vec<_> = assignments.iter().map(|it| it.seat).collect();
+    let rank_ids: Vec<_> = assignments.iter().map(|it| it.rank_id).collect();
     let buffers = cache.geometry.tensors().len() as u64 / u64::from(job.workload.ctx.shape.pp);
     // Gen checks a copy of its pool, and ctx makes one buffer's values at a time.
-    job.check_memory(&cache, &seats, |seat, pool| match seat.side {
+    job.check_memory(&cache, &rank_ids, |rank_id, pool| match rank_id.side {
         Side::Gen => Ok(pool),
         Side::Ctx => Ok(pool / buffers.max(1)),
     })?;
@@ -101,14 +102,14 @@ pub fn run(Args { input, task, cache, transport, hosts }: Args) -> Result<Summar
     }
     let mut account = Account::default();
     let ranks = Ranks::start("transfer-rank", &assignments, &task)?;
-    match conduct(ranks, &job, hosts.tickets(&job), &mut account) {
+    match coordinate(ranks, &job, hosts.tickets(&job), &mut account) {
         Err(error) if error.is::<BadInput>() => Err(error),
         ended => Ok(summary::summarise(&job, &cache, &task, account, ended.err())),
     }
 }
 
 /// Plays the router. `tickets` are for a ctx that runs elsewhere.
-fn conduct(
+fn coordinate(
     mut ranks: Ranks,
     job: &Job,
     mut tickets: Vec<Ticket>,
@@ -116,7 +117,7 @@ fn conduct(
 ) -> Result<()> {
     let teams = ranks.form_teams()?.into_iter();
     let addresses: BTreeMap<_, _> =
-        teams.map(|(seat, address)| (job.group(seat), address)).collect();
+        teams.map(|(rank_id, address)| (job.group(rank_id), address)).collect();
     ranks.tell(Some(Side::Ctx), |_| ());
     let issued = ranks.gather::<Vec<Ticket>>(Some(Side::Ctx), "sending")?;
     tickets.extend(issued.into_iter().flat_map(|(_, tickets)| tickets));
@@ -126,8 +127,8 @@ fn conduct(
             Vec::from_iter(addresses.into_values()).join(",")
         ));
     }
-    ranks.tell(Some(Side::Gen), |seat| {
-        tickets.iter().find(|it| it.id() == u64::from(job.group(seat)))
+    ranks.tell(Some(Side::Gen), |rank_id| {
+        tickets.iter().find(|it| it.id() == u64::from(job.group(rank_id)))
     });
     account.moved = ranks.gather(None, "waiting for the transfer")?;
     ranks.tell(None, |_| ());

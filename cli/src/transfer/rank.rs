@@ -24,16 +24,16 @@ const LINGER: Duration = Duration::from_secs(2);
 pub fn run(rank: &mut Rank, task: Task) -> Result<()> {
     let cache = rank.job.open_cache()?;
     let pool = rank.pool(&cache)?;
-    let seed = mix(rank.job.seed, u64::from(rank.seat.rank) * 2 + rank.seat.side as u64);
-    let cached = if rank.seat.side == Side::Gen { task.cached_tokens } else { 0 };
+    let seed = mix(rank.job.seed, u64::from(rank.id.rank) * 2 + rank.id.side as u64);
+    let cached = if rank.id.side == Side::Gen { task.cached_tokens } else { 0 };
     let shuffled = |group: &kvferry::Group| image::shuffled(group.blocks, group.lifetime, seed);
     let tables = image::tables(pool.layout(), cache.tokens, cached, shuffled);
-    let checked_bytes = match rank.seat.side {
+    let checked_bytes = match rank.id.side {
         Side::Ctx => send(rank, &task, &pool, prefill(&cache, &pool, tables)?).map(|()| 0)?,
         Side::Gen => {
             let got = receive(rank, &task, &pool, cache.tokens, tables.clone())?;
             let checked_bytes = check(rank, &task, &cache, &pool, &tables)?;
-            let sent = aux(&rank.job, rank.job.group(rank.seat).into());
+            let sent = aux(&rank.job, rank.job.group(rank.id).into());
             let (found, wanted) = (&got.first_tokens, &sent.first_tokens);
             ensure!(got == sent, "the first token is {found:?}, not {wanted:?}");
             checked_bytes
@@ -70,7 +70,7 @@ fn aux(job: &Job, id: RequestId) -> Aux {
 fn send(rank: &mut Rank, task: &Task, pool: &Pool, blocks: Filled) -> Result<()> {
     let transceiver = rank.join(pool)?;
     rank.hear::<()>()?;
-    let ids: Vec<RequestId> = rank.job.requests(rank.seat).into_iter().map(u64::from).collect();
+    let ids: Vec<RequestId> = rank.job.requests(rank.id).into_iter().map(u64::from).collect();
     let tickets: Vec<_> = ids.iter().map(|&id| transceiver.ticket(id)).collect();
     let gen_leads = matches!(task.workflow, Workflow::GenFirst | Workflow::AskFirst);
     if gen_leads {
@@ -85,10 +85,10 @@ fn send(rank: &mut Rank, task: &Task, pool: &Pool, blocks: Filled) -> Result<()>
         rank.reply(&tickets)?;
     }
     all_completed(transceiver.check_context_transfer_status(Wait::ALL), &ids)?;
-    let mut moved = Moved { legs: Vec::new(), seconds: started.elapsed().as_secs_f64() };
+    let mut moved = Moved { exchanges: Vec::new(), seconds: started.elapsed().as_secs_f64() };
     for sending in sends {
         let sent = sending.wait()?;
-        moved.legs.extend(rank.legs(&transceiver, sent.id() as u32, sent.shipments()));
+        moved.exchanges.extend(rank.exchanges(&transceiver, sent.id() as u32, sent.shipments()));
     }
     rank.reply(moved)?;
     rank.hear::<()>()?;
@@ -136,8 +136,8 @@ fn receive(
         receiving.wait()?
     };
     let seconds = started.elapsed().as_secs_f64();
-    let legs = rank.legs(&transceiver, id as u32, received.shipments());
-    rank.reply(Moved { legs, seconds })?;
+    let exchanges = rank.exchanges(&transceiver, id as u32, received.shipments());
+    rank.reply(Moved { exchanges, seconds })?;
     rank.hear::<()>()?;
     transceiver.shutdown()?;
     Ok(received.aux().clone())
@@ -174,11 +174,11 @@ fn all_completed(report: Report, ids: &[RequestId]) -> Result<()> {
 
 /// Returns the number of bytes that it checked.
 fn check(rank: &Rank, task: &Task, cache: &Cache, pool: &Pool, tables: &[Table]) -> Result<u64> {
-    let (raw, layout, axes) = (pool.dump(0)?, pool.layout(), rank.job.cut(Side::Gen).axes);
+    let (raw, layout, axes) = (pool.dump(0)?, pool.layout(), rank.job.sharding(Side::Gen).axes);
     if let Some(directory) = &task.dump {
-        let path = directory.join(format!("rank{}.safetensors", rank.seat.rank));
+        let path = directory.join(format!("rank{}.safetensors", rank.id.rank));
         let unwritable = |why| BadInput(format!("cannot write {}: {why}", path.display()));
-        dump::write(&path, layout, axes, &raw, tables).map_err(unwritable)?;
+        dump::write(&path, &cache.geometry, layout, axes, &raw, tables).map_err(unwritable)?;
     }
     let mut unchecked = 0;
     for buffer in layout.buffers() {

@@ -8,8 +8,8 @@ use serde_json::json;
 use super::{Account, Task};
 use crate::cache::Cache;
 use crate::exit::Summary;
-use crate::job::{Job, Seat, Workload};
-use crate::ranks::Leg;
+use crate::job::{Job, RankId, Workload};
+use crate::ranks::Exchange;
 use crate::units::show_bytes;
 
 pub(super) fn summarise(
@@ -19,13 +19,13 @@ pub(super) fn summarise(
     Account { mut moved, checked_bytes }: Account,
     error: Option<anyhow::Error>,
 ) -> Summary {
-    // Both sides tell of the same legs, and gen's clock is the one that counts.
-    let has_gen = moved.iter().any(|(seat, _)| seat.side == Side::Gen);
-    moved.retain(|(seat, _)| seat.side == Side::Gen || !has_gen);
+    // Both sides tell of the same exchanges, and gen's clock is the one that counts.
+    let has_gen = moved.iter().any(|(rank_id, _)| rank_id.side == Side::Gen);
+    moved.retain(|(rank_id, _)| rank_id.side == Side::Gen || !has_gen);
     let seconds = moved.iter().map(|(_, it)| it.seconds).fold(0.0, f64::max);
-    let mut legs: Vec<Leg> = moved.into_iter().flat_map(|(_, it)| it.legs).collect();
-    legs.sort_by_key(|leg| (leg.ctx_rank, leg.gen_rank));
-    let bytes: u64 = legs.iter().map(|leg| leg.bytes).sum();
+    let mut exchanges: Vec<Exchange> = moved.into_iter().flat_map(|(_, it)| it.exchanges).collect();
+    exchanges.sort_by_key(|exchange| (exchange.ctx_rank, exchange.gen_rank));
+    let bytes: u64 = exchanges.iter().map(|exchange| exchange.bytes).sum();
     let failure = error.map(|error| format!("{error:#}"));
     let state = if failure.is_none() { State::Completed } else { State::TransError };
 
@@ -35,9 +35,9 @@ pub(super) fn summarise(
         format!("{source}: {layers} layers, {tokens} tokens"),
         format!("ctx {ctx} -> gen {gen}"),
     ];
-    lines.extend(legs.iter().map(|leg| describe(job, cache, leg)));
-    if !legs.is_empty() {
-        lines.push(Leg::distinct(&legs, choice, "\n"));
+    lines.extend(exchanges.iter().map(|exchange| describe(job, cache, exchange)));
+    if !exchanges.is_empty() {
+        lines.push(Exchange::distinct(&exchanges, choice, "\n"));
     }
     let (size, checked) = (show_bytes(bytes), show_bytes(checked_bytes));
     let time = std::time::Duration::from_secs_f64(seconds);
@@ -50,28 +50,28 @@ pub(super) fn summarise(
     });
     let json = json!({
         "state": state.to_string(),
-        "backend": Leg::backends(&legs, job),
+        "backend": Exchange::backends(&exchanges, job),
         "bytes": bytes,
         "seconds": seconds,
         "checked_bytes": checked_bytes,
         "memory": job.memory,
         "workflow": task.workflow,
-        "legs": legs,
+        "legs": exchanges,
         "error": failure,
     });
     Summary { text: lines.join("\n") + "\n", json, failure }
 }
 
-fn choice(Leg { backend, transport, why, .. }: &Leg) -> String {
+fn choice(Exchange { backend, transport, why, .. }: &Exchange) -> String {
     match transport.as_str() {
         "" => format!("back end {backend}"),
         _ => format!("back end {backend} over {transport} ({why})"),
     }
 }
 
-fn describe(job: &Job, cache: &Cache, leg: &Leg) -> String {
-    let Leg { ctx_rank, gen_rank, ref backend, bytes, .. } = *leg;
-    let layout = |side, rank| job.layout(cache, Seat { side, rank }).ok();
+fn describe(job: &Job, cache: &Cache, exchange: &Exchange) -> String {
+    let Exchange { ctx_rank, gen_rank, ref backend, bytes, .. } = *exchange;
+    let layout = |side, rank| job.layout(cache, RankId { side, rank }).ok();
     let layouts = layout(Side::Ctx, ctx_rank).zip(layout(Side::Gen, gen_rank));
     let what = layouts.map(|(ctx, r#gen)| common_part(&ctx, &r#gen)).unwrap_or_default();
     format!(

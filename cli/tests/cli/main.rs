@@ -5,6 +5,7 @@ mod bench;
 mod faults;
 mod fixture;
 mod hosts;
+mod input;
 mod run;
 mod soak;
 mod transfer;
