@@ -5,6 +5,7 @@ Describe the engine's cache with `Tensor` and `Pool`, and start a `Transceiver` 
 """
 
 from . import _native
+from ._arrays import UnsafeMemory
 from ._config import Config, probe
 from ._errors import (
     BackendError,
@@ -80,6 +81,7 @@ __all__ = [
     "Unauthenticated",
     "Unavailable",
     "Unreachable",
+    "UnsafeMemory",
     "UsageError",
     "probe",
 ]

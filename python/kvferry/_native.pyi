@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, TypeAlias, final
 
+from ._arrays import Exported
 from ._config import Config
 from ._errors import Error
 from ._outcomes import Aux
@@ -38,7 +39,7 @@ def probe(backend: str) -> str: ...
 @final
 class Pool:
     def __new__(
-        cls, tensors: Sequence[tuple[str, Tensor, object]], groups: Sequence[Group]
+        cls, tensors: Sequence[tuple[str, Tensor, Exported]], groups: Sequence[Group]
     ) -> Pool: ...
     def device(self) -> int | None: ...
 

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 from . import _native
+from ._arrays import Exported, UnsafeMemory, export
 from ._errors import InvalidInput
-
-_DLPACK_CUDA = 2
 
 
 class _HasStream(Protocol):
@@ -48,7 +47,8 @@ class Tensor:
         """Describes a tensor. `Pool` checks the description.
 
         Args:
-            array: A PyTorch tensor, a NumPy array or anything else that exports DLPack 1.
+            array: A PyTorch tensor, a NumPy array, anything else that exports DLPack, or an
+                `UnsafeMemory`.
             axes: A name for each axis, such as "role block token head element". The names are
                 layer, role, block, head, token, slot (block and token as one) and element. Of two
                 token axes, the first counts the kernel blocks that make up a block.
@@ -116,43 +116,50 @@ class Pool:
         Raises:
             InvalidInput: It names the tensor that is read-only, overlapping or of the wrong size.
         """
-        self._native = _native.Pool([_export(*it) for it in enumerate(tensors)], groups)
-        self._device = self._native.device()
+        named = [_export(*it) for it in enumerate(tensors)]
+        self._native = _native.Pool(named, groups)
+        self._pinned = any(exported.pinned for _, _, exported in named)
+        raw = [it.array for _, it, _ in named if isinstance(it.array, UnsafeMemory)]
+        devices = {self._native.device(), *(memory.pinned_for for memory in raw)} - {None}
+        if len(devices) > 1:
+            raise _invalid("the tensors are pinned for different GPUs")
+        self._device = devices.pop() if devices else None
 
     def _stream(self, stream: Stream) -> tuple[int, int] | None:
         """The GPU and raw stream whose queued work a request must follow."""
-        if self._device is None:
-            if stream is not None:
-                raise _invalid("a stream was given, but the pool is in host memory")
-            return None
+        torch, device = sys.modules.get("torch"), self._device
+        if device is None:
+            if not self._pinned:
+                if stream is not None:
+                    raise _invalid("a stream was given, but the pool is in unpinned host memory")
+                return None
+            # A pinned tensor belongs to no GPU.
+            current = torch.cuda.current_device() if torch and torch.cuda.is_initialized() else None
+            if current is None and stream is None:
+                return None
+            device = getattr(stream, "device_index", current or 0)
         if isinstance(stream, int):
-            return self._device, stream
+            return device, stream
         if stream is None:
-            if (torch := sys.modules.get("torch")) is None:
-                return self._device, 0
-            stream = torch.cuda.current_stream(self._device)
-        if (device := getattr(stream, "device_index", self._device)) != self._device:
-            raise _invalid(f"the stream is on GPU {device}, and the pool on GPU {self._device}")
-        return self._device, stream.cuda_stream
+            if torch is None:
+                return device, 0
+            stream = torch.cuda.current_stream(device)
+        if (other := getattr(stream, "device_index", device)) != device:
+            raise _invalid(f"the stream is on GPU {other}, and the pool on GPU {device}")
+        return device, stream.cuda_stream
 
 
-def _export(index: int, tensor: Tensor) -> tuple[str, Tensor, object]:
+def _export(index: int, tensor: Tensor) -> tuple[str, Tensor, Exported]:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"tensor {index} is a {type(tensor).__name__}, not a kvferry.Tensor")
     layers = "layer " + ", ".join(map(str, tensor.layers[:3])) + ", ..." * (len(tensor.layers) > 3)
     name = f"tensor {index} ({layers} {' and '.join(tensor.roles)}".rstrip() + ")"
     if not tensor.roles:
         raise _invalid(f"{name}: it has no role axis, so it needs roles")
-    array: Any = tensor.array
-    if (torch := sys.modules.get("torch")) and isinstance(array, torch.Tensor):
-        # A view of our own keeps the storage even if the engine points its tensor elsewhere.
-        array = array.detach()
     try:
-        # -1 asks for no synchronisation: each request follows a stream of its own choosing.
-        stream = -1 if array.__dlpack_device__()[0] == _DLPACK_CUDA else None
-        return name, tensor, array.__dlpack__(stream=stream, max_version=(1, 0), copy=False)
+        return name, tensor, export(tensor.array)
     except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as error:
-        raise _invalid(f"{name}: it cannot be shared through DLPack 1: {error}") from error
+        raise _invalid(f"{name}: it cannot be shared through DLPack: {error}") from error
 
 
 def tables(blocks: Any) -> Sequence[Table]:

@@ -1,21 +1,28 @@
-//! Reads a DLPack 1.x capsule, and leaves it unconsumed: its own destructor then frees the tensor,
-//! with the GIL held.
+//! Reads a DLPack capsule, of version 1 or from before it, and leaves it unconsumed: its own
+//! destructor then frees the tensor, with the GIL held.
 
 use kvferry::{Element, Memory};
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 
+use crate::array::{Array, dense_strides, item_bytes};
 use crate::error::{Result, invalid};
 
 const READ_ONLY: u64 = 1;
 const IS_COPIED: u64 = 2;
 
-/// `DLManagedTensorVersioned`, with the structures inside it laid out in place.
+/// `DLManagedTensorVersioned`.
 #[repr(C)]
-struct Managed {
+struct Versioned {
     _version: [u32; 2],
     _manager_and_deleter: [usize; 2],
     flags: u64,
+    tensor: DlTensor,
+}
+
+/// `DLTensor`, with the structures inside it laid out in place. A legacy capsule starts with one.
+#[repr(C)]
+struct DlTensor {
     data: usize,
     device_type: i32,
     device_id: u32,
@@ -28,61 +35,46 @@ struct Managed {
     byte_offset: u64,
 }
 
-/// A writable tensor, valid while its capsule lives.
-pub struct Exported {
-    pub memory: Memory,
-    pub address: u64,
-    pub element: Element,
-    pub shape: Vec<u64>,
-    /// In bytes.
-    pub strides: Vec<u64>,
+pub fn read(capsule: &Bound<'_, PyCapsule>) -> Result<Array> {
+    if let Ok(legacy) = capsule.pointer_checked(Some(c"dltensor")) {
+        // It has no flags: its producer must refuse to export what is read-only.
+        // SAFETY: a capsule with this name starts so, and its structure lives as long as it does.
+        return unsafe { legacy.cast::<DlTensor>().as_ref() }.array();
+    }
+    let pointer = capsule.pointer_checked(Some(c"dltensor_versioned"));
+    let pointer = pointer.map_err(|_| invalid("its capsule is not an unused DLPack one".into()))?;
+    // SAFETY: in every version, the structure of a capsule with this name starts so.
+    let major = unsafe { pointer.cast::<u32>().read() };
+    if major != 1 {
+        return Err(invalid(format!("it speaks DLPack {major}, not 1")));
+    }
+    // SAFETY: this is version 1's structure, which lives as long as the capsule.
+    let versioned = unsafe { pointer.cast::<Versioned>().as_ref() };
+    if versioned.flags & (READ_ONLY | IS_COPIED) != 0 {
+        return Err(invalid("it is read-only".into()));
+    }
+    versioned.tensor.array()
 }
 
-impl Exported {
-    pub fn read(capsule: &Bound<'_, PyCapsule>) -> Result<Self> {
-        let pointer = capsule.pointer_checked(Some(c"dltensor_versioned"))?;
-        // SAFETY: in every version, the structure of a capsule with this name starts so.
-        let major = unsafe { pointer.cast::<u32>().read() };
-        if major != 1 {
-            return Err(invalid(format!("it speaks DLPack {major}, not 1")));
-        }
-        // SAFETY: this is version 1's structure, which lives as long as the capsule.
-        let tensor = unsafe { pointer.cast::<Managed>().as_ref() };
-        if tensor.flags & (READ_ONLY | IS_COPIED) != 0 {
-            return Err(invalid("it is read-only".into()));
-        }
-        let element = tensor.element()?;
+impl DlTensor {
+    fn array(&self) -> Result<Array> {
+        let element = self.element()?;
         let axes = |values: *const i64| -> Result<Vec<u64>> {
             // SAFETY: the shape, and the strides unless they are null, have an entry for each axis.
             let read = |axis| u64::try_from(unsafe { values.offset(axis).read() }).ok();
-            let all: Option<_> = (0..tensor.ndim as isize).map(read).collect();
+            let all: Option<_> = (0..self.ndim as isize).map(read).collect();
             all.ok_or_else(|| invalid("it has a negative stride".into()))
         };
-        let shape = axes(tensor.shape)?;
-        let row_major = |axis| shape[axis + 1..].iter().product();
-        let steps = match tensor.strides.is_null() {
-            true => (0..shape.len()).map(row_major).collect(),
-            false => axes(tensor.strides)?,
+        let shape = axes(self.shape)?;
+        let in_bytes = |items: u64| items.saturating_mul(item_bytes(element));
+        let strides = match self.strides.is_null() {
+            true => dense_strides(&shape, element),
+            false => axes(self.strides)?.into_iter().map(in_bytes).collect(),
         };
-        // Producers give an axis of length 1 any stride, which could spoil the alignment of copies.
-        let item = u64::from(element.bits().div_ceil(8));
-        let stride =
-            |(&length, step): (&u64, u64)| step.saturating_mul(item * u64::from(length > 1));
-        let strides = shape.iter().zip(steps).map(stride).collect();
-        let address = (tensor.data as u64).saturating_add(tensor.byte_offset);
-        Ok(Self { memory: tensor.memory()?, address, element, shape, strides })
+        let address = (self.data as u64).saturating_add(self.byte_offset);
+        Ok(Array { memory: self.memory()?, address, element, shape, strides })
     }
 
-    /// The address after its last byte.
-    pub fn end(&self) -> u64 {
-        let first = self.address.saturating_add(self.element.bits().div_ceil(8).into());
-        let axes = self.shape.iter().zip(&self.strides);
-        let reaches = axes.map(|(length, stride)| length.saturating_sub(1).saturating_mul(*stride));
-        reaches.fold(first, u64::saturating_add)
-    }
-}
-
-impl Managed {
     fn memory(&self) -> Result<Memory> {
         match self.device_type {
             // kDLCPU, and kDLCUDAHost, which is pinned.

@@ -5,6 +5,7 @@
 //! they drop.
 
 mod arguments;
+mod array;
 mod bell;
 mod blocking;
 mod dlpack;

@@ -2,10 +2,10 @@
 
 use kvferry::{Axis, Element, Group, Layout, Lifetime, Memory, Region, Role, Stripe, View};
 use pyo3::prelude::*;
-use pyo3::types::{PyCapsule, PyRange};
+use pyo3::types::PyRange;
 
 use crate::arguments::{self, Object, field};
-use crate::dlpack::Exported;
+use crate::array::{Array, item_bytes};
 use crate::error::{Raised, Result, invalid};
 
 struct Tensor {
@@ -15,8 +15,9 @@ struct Tensor {
     has_tokens: bool,
     tokens_per_entry: Option<u32>,
     group: usize,
-    exported: Exported,
-    capsule: Py<PyCapsule>,
+    array: Array,
+    /// Keeps the array valid.
+    owner: Py<PyAny>,
 }
 
 /// Puts a name before the detail of an error.
@@ -36,18 +37,21 @@ fn parse_all<'a, T: std::str::FromStr<Err = kvferry::Error>>(
 }
 
 impl Tensor {
-    fn read(name: &str, from: &Object<'_>, capsule: Bound<'_, PyCapsule>) -> Result<Self> {
-        let exported = Exported::read(&capsule)?;
-        let stored = exported.element;
-        let element: Element =
-            field::<Option<String>>(from, "dtype")?.map_or(Ok(stored), |name| name.parse())?;
-        if element.bits().div_ceil(8) != stored.bits().div_ceil(8) {
+    fn read<'py>(name: &str, from: &Object<'py>, exported: &Object<'py>) -> Result<Self> {
+        let owner = exported.getattr("memory")?;
+        let array = Array::read(&owner)?;
+        let dtype = |of, default| -> Result<Element> {
+            Ok(field::<Option<String>>(of, "dtype")?.map_or(Ok(default), |name| name.parse())?)
+        };
+        let stored = dtype(exported, array.element)?;
+        let element = dtype(from, stored)?;
+        if item_bytes(element) != item_bytes(stored) {
             return Err(invalid(format!("its {stored} elements cannot hold {element}")));
         }
         let axes: Vec<Axis> = parse_all(field::<String>(from, "axes")?.split_whitespace())?;
         let roles = field::<Vec<String>>(from, "roles")?;
         let roles: Vec<Role> = parse_all(roles.iter().map(String::as_str))?;
-        let mut view = View::new(element, &axes, &exported.shape, &exported.strides)?
+        let mut view = View::new(element, &axes, &array.shape, &array.strides)?
             .holding(field::<Vec<u32>>(from, "layers")?, roles);
         let heads = field::<Option<Bound<'_, PyRange>>>(from, "heads")?;
         let heads = heads.map(|heads| arguments::range("heads", &heads)).transpose()?;
@@ -59,15 +63,7 @@ impl Tensor {
         let (name, group) = (name.into(), field(from, "group")?);
         let has_tokens = axes.contains(&Axis::Token) || axes.contains(&Axis::Slot);
         let tokens_per_entry = field(from, "tokens_per_entry")?;
-        Ok(Self {
-            name,
-            view,
-            has_tokens,
-            tokens_per_entry,
-            group,
-            exported,
-            capsule: capsule.unbind(),
-        })
+        Ok(Self { name, view, has_tokens, tokens_per_entry, group, array, owner: owner.unbind() })
     }
 }
 
@@ -119,7 +115,7 @@ fn group(index: usize, from: &Object<'_>, tensors: &mut [Tensor]) -> Result<Grou
 struct Extent {
     start: u64,
     end: u64,
-    capsules: Vec<Py<PyCapsule>>,
+    owners: Vec<Py<PyAny>>,
     name: String,
 }
 
@@ -129,35 +125,35 @@ pub struct Pool(pub kvferry::Pool);
 #[pymethods]
 impl Pool {
     #[new]
-    fn new(
-        py: Python<'_>,
-        tensors: Vec<(String, Object<'_>, Bound<'_, PyCapsule>)>,
+    fn new<'py>(
+        py: Python<'py>,
+        tensors: Vec<(String, Object<'py>, Object<'py>)>,
         groups: Vec<Object<'_>>,
     ) -> Result<Self> {
-        let read = |(name, from, capsule): (String, _, _)| {
-            about(&name, || Tensor::read(&name, &from, capsule))
+        let read = |(name, from, exported): (String, _, _)| {
+            about(&name, || Tensor::read(&name, &from, &exported))
         };
         let mut tensors = tensors.into_iter().map(read).collect::<Result<Vec<_>>>()?;
         let first = tensors.first().ok_or_else(|| invalid("a pool needs a tensor".into()))?;
-        let memory = first.exported.memory;
-        if let Some(Tensor { name, .. }) = tensors.iter().find(|it| it.exported.memory != memory) {
+        let memory = first.array.memory;
+        if let Some(Tensor { name, .. }) = tensors.iter().find(|it| it.array.memory != memory) {
             return Err(invalid(format!("{name} and {} are on different devices", first.name)));
         }
         let groups =
             groups.iter().enumerate().map(|(index, from)| group(index, from, &mut tensors));
         let groups = groups.collect::<Result<Vec<_>>>()?;
 
-        tensors.sort_by_key(|tensor| tensor.exported.address);
+        tensors.sort_by_key(|tensor| tensor.array.address);
         let (mut extents, mut buffers) = (Vec::<Extent>::new(), Vec::new());
-        for Tensor { name, view, group, exported, capsule, .. } in tensors {
-            let (start, end) = (exported.address, exported.end());
+        for Tensor { name, view, group, array, owner, .. } in tensors {
+            let (start, end) = (array.address, array.end());
             if extents.last().is_none_or(|last| last.end <= start) {
-                extents.push(Extent { start, end, capsules: Vec::new(), name: name.clone() });
+                extents.push(Extent { start, end, owners: Vec::new(), name: name.clone() });
             }
             let region = extents.len() - 1;
             let extent = &mut extents[region];
             extent.end = extent.end.max(end);
-            extent.capsules.push(capsule);
+            extent.owners.push(owner);
             let view = view.at(region as u32, start - extent.start);
             buffers.extend(about(&name, || {
                 let missing = || invalid(format!("there is no group {group}"));
@@ -168,10 +164,11 @@ impl Pool {
         buffers.sort_by_key(|buffer| (buffer.layer, buffer.role));
         let layout = Layout::new(groups, buffers)?;
         py.detach(|| {
-            let regions = extents.into_iter().map(|Extent { start, end, capsules, name }| {
-                // SAFETY: the capsules keep the memory alive and say that it is writable, and
-                // extents are disjoint. The package's documentation binds the engine to the rest.
-                let region = unsafe { Region::from_raw(memory, start as _, end - start, capsules) };
+            let regions = extents.into_iter().map(|Extent { start, end, owners, name }| {
+                // SAFETY: a capsule keeps its memory alive and writable, the maker of an
+                // `UnsafeMemory` vouches for the same, and extents are disjoint. The package's
+                // documentation binds the engine to the rest.
+                let region = unsafe { Region::from_raw(memory, start as _, end - start, owners) };
                 about(&name, || Ok(region?))
             });
             Ok(Self(kvferry::Pool::from_regions(layout, regions.collect::<Result<_>>()?)?))
