@@ -10,27 +10,38 @@ use crate::Dice;
 const LONGEST_TABLE: u32 = 128;
 
 /// The tensors that every rank's layout is drawn from.
-pub struct Model(Vec<Tensor>);
+pub struct Model {
+    tensors: Vec<Tensor>,
+    /// The tokens of a compressed entry, which some tensors have.
+    entry: u32,
+    /// The entries of a page, if pages are opaque.
+    whole: Option<u32>,
+}
 
 impl Dice<'_> {
     pub fn model(&mut self) -> Model {
         let roles = [Role::Key, Role::Value, Role::KeyScale, Role::State(0), Role::Other(u16::MAX)];
+        let (entry, whole) = (self.number(1..=3), self.maybe(|dice| dice.number(1..=4)));
         let tensor = |layer| {
             let element = self.pick(&[Element::U8, Element::Bf16, Element::F4, Element::F6E2M3]);
             let (heads, head_dim) = (self.number(1..=4), self.number(1..=4).wrapping_mul(4));
             let tensor = Tensor::new(layer, self.pick(&roles), element, heads, head_dim);
-            tensor.with_lifetime(if self.rarely() { Lifetime::Recurrent } else { Lifetime::Full })
+            match self.rarely() {
+                true => tensor.with_lifetime(Lifetime::Recurrent),
+                false => tensor.with_tokens_per_entry(self.pick(&[entry, 1])),
+            }
         };
-        Model((0..3).map(tensor).collect())
+        Model { tensors: (0..3).map(tensor).collect(), entry, whole }
     }
 
     /// `None` if [`Layout::new`] refuses it, as it would on the wire.
-    pub fn layout(&mut self, Model(tensors): &Model) -> Option<Layout> {
-        let mut groups = self.list(1..=2, Self::group);
+    pub fn layout(&mut self, model: &Model) -> Option<Layout> {
+        let kernel_blocks = self.number(1..=3);
+        let mut groups = self.list(1..=2, |dice| dice.group(model, kernel_blocks));
         let paged = groups.len() as u32;
         groups.push(Group::recurrent(self.number(1..=4)));
         let mut buffers = Vec::new();
-        for tensor in tensors {
+        for tensor in &model.tensors {
             if self.rarely() {
                 continue;
             }
@@ -39,25 +50,35 @@ impl Dice<'_> {
             let end = total - self.within(0..=total.saturating_sub(first + 1));
             let recurrent = tensor.lifetime == Lifetime::Recurrent;
             let group = if recurrent { paged } else { self.within(0..=paged - 1) };
-            let buffer =
+            let mut buffer =
                 Buffer::new(tensor.layer, tensor.role, tensor.element, self.spoil(tensor.head_dim))
                     .with_heads(first..self.spoil(end), total)
                     .in_group(self.spoil(group))
                     .at(self.number(0..=1), self.wide(0..=255))
                     .with_strides(self.wide(0..=255), self.wide(0..=63), self.wide(0..=63));
+            if !recurrent {
+                buffer = buffer.with_kernel_blocks(self.spoil(kernel_blocks), self.wide(0..=127));
+                let entry = self.spoil(tensor.tokens_per_entry);
+                buffer.tokens_per_entry = (entry != model.entry).then_some(entry);
+            }
             buffers.push(buffer);
         }
         Layout::new(groups, buffers).ok()
     }
 
-    fn group(&mut self) -> Group {
+    fn group(&mut self, model: &Model, kernel_blocks: u32) -> Group {
         let window = self.maybe(|dice| Lifetime::Window {
             tokens: dice.number(1..=40),
             sinks: dice.number(0..=5),
         });
         let count = self.number(1..=2);
         let index = self.within(0..=count.saturating_sub(1));
-        Group::new(self.number(1..=64), self.number(1..=9))
+        let rows = model.whole.unwrap_or_else(|| self.number(1..=9));
+        let tokens = rows.wrapping_mul(model.entry).wrapping_mul(kernel_blocks);
+        let mut group = Group::new(self.number(1..=64), self.spoil(tokens));
+        group.whole_blocks = model.whole.is_some() != self.rarely();
+        group
+            .with_tokens_per_entry(self.spoil(model.entry))
             .with_lifetime(window.unwrap_or(Lifetime::Full))
             .with_stripe(Stripe::new(self.spoil(index), count))
     }
