@@ -30,7 +30,8 @@
 //! - Text for people may change: [`Error::detail`], `Debug` output, and the fields of [`Status`]
 //!   that are in words.
 //! - [`limits`] may rise, and [`Histogram`]'s buckets and [`Config`]'s tuning defaults may change.
-//! - The `internals` feature serves this repository's own tests, and promises nothing.
+//! - The `internals` and `bindings` features serve this repository's own tests and Python package,
+//!   and promise nothing.
 // The private modules that `internals` opens are no documented surface.
 #![cfg_attr(feature = "internals", allow(missing_docs))]
 
@@ -39,6 +40,9 @@ compile_error!("kvferry runs only on Linux");
 
 mod api;
 mod backend;
+#[cfg(feature = "bindings")]
+#[doc(hidden)]
+pub mod bindings;
 mod bounded;
 mod config;
 mod driver;
@@ -57,7 +61,7 @@ mod team;
 mod wire;
 
 pub use api::{
-    Failed, Prepared, ReceiveFuture, ReceiveRequest, Received, Receiving, Report, SendFuture,
+    Failed, Hold, Prepared, ReceiveFuture, ReceiveRequest, Received, Receiving, Report, SendFuture,
     SendRequest, Sending, Sent, State, Streaming, Transceiver, Wait,
 };
 pub use backend::Backend;

@@ -22,6 +22,10 @@ pub const MAX_PARTS: u32 = 1 << 16;
 pub const MAX_AUX_BYTES: usize = 1 << 20;
 /// Bytes of [`Config::model`](crate::Config::model).
 pub const MAX_MODEL_BYTES: usize = 512;
+/// Receivers that one send may wait for.
+pub const MAX_RECEIVERS: u32 = 1024;
+/// Receives of one send that are under way or have failed. Further ones are refused as busy.
+pub const MAX_RECEIVES: usize = 4096;
 /// Bytes in a frame from an authenticated peer.
 pub const MAX_FRAME_BYTES: usize = 32 << 20;
 /// Bytes in a frame before authentication.

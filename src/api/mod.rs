@@ -1,15 +1,18 @@
 //! The transceiver, and the typestate handles of its requests.
 
 mod handle;
+mod hold;
 #[cfg(doctest)]
 mod misuse;
 mod outcome;
 mod poll;
 mod request;
 mod streaming;
+mod submit;
 mod transceiver;
 
 pub use handle::{ReceiveFuture, Receiving, SendFuture, Sending};
+pub use hold::Hold;
 pub use outcome::{Failed, Received, Sent, State};
 pub use poll::{Prepared, Report, Wait};
 pub use request::{ReceiveRequest, SendRequest};

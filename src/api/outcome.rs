@@ -1,6 +1,7 @@
 //! Requests in their final states, COMPLETED and TRANS_ERROR.
 
 use std::fmt;
+use std::time::Duration;
 
 use crate::{Aux, Error, Filled, RequestId, Shipment};
 
@@ -36,6 +37,7 @@ pub struct Received {
     pub(super) blocks: Filled,
     pub(super) aux: Aux,
     pub(super) shipments: Vec<Shipment>,
+    pub(super) duration: Duration,
 }
 
 impl Received {
@@ -63,6 +65,11 @@ impl Received {
     pub fn shipments(&self) -> &[Shipment] {
         &self.shipments
     }
+
+    /// The time from its submission to its final state.
+    pub fn duration(&self) -> Duration {
+        self.duration
+    }
 }
 
 /// A completed send: every gen rank has said that its bytes have landed.
@@ -71,6 +78,7 @@ pub struct Sent {
     pub(super) id: RequestId,
     pub(super) blocks: Filled,
     pub(super) shipments: Vec<Shipment>,
+    pub(super) duration: Duration,
 }
 
 impl Sent {
@@ -93,6 +101,11 @@ impl Sent {
     pub fn shipments(&self) -> &[Shipment] {
         &self.shipments
     }
+
+    /// The time from its submission to its final state.
+    pub fn duration(&self) -> Duration {
+        self.duration
+    }
 }
 
 /// A request that was refused or has failed, with its blocks: a [`Lease`](crate::Lease) for a
@@ -103,6 +116,7 @@ pub struct Failed<B> {
     pub(super) id: RequestId,
     pub(super) error: Error,
     pub(super) blocks: Option<B>,
+    pub(super) duration: Duration,
 }
 
 impl<B> Failed<B> {
@@ -116,9 +130,15 @@ impl<B> Failed<B> {
         &self.error
     }
 
-    /// Whether a copy could not be shown to have stopped. The pool then holds the blocks until it
-    /// has, and an engine that allocates them must not reuse them while
-    /// [`Status::quarantined`](crate::Status::quarantined) lists them.
+    /// The time from its submission to its final state. Zero for a refusal.
+    pub fn duration(&self) -> Duration {
+        self.duration
+    }
+
+    /// Whether a copy, or the work behind a readiness event, could not be shown to have stopped. The
+    /// pool then holds the blocks until it has. An engine that allocates them must not reuse them
+    /// until their [owner](crate::Lease::with_owner) is dropped, or a poll lists the request as
+    /// [released](crate::Report::released).
     pub fn is_quarantined(&self) -> bool {
         self.blocks.is_none()
     }

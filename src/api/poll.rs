@@ -3,12 +3,14 @@
 use std::time::{Duration, Instant};
 
 use crate::config::FOREVER;
+use crate::proto::{Collective, Interest, Interests, Reported};
+use crate::shared::Receipt;
 use crate::{Config, Error, RequestId, Side};
 
 /// How long a poll may block. Every rank of a team should pass the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Wait {
-    pub(super) at_least: usize,
+    at_least: usize,
     bound: Option<Duration>,
 }
 
@@ -31,7 +33,11 @@ impl Wait {
         Self { bound: Some(bound), ..self }
     }
 
-    pub(super) fn until(self, side: Side, config: &Config) -> Instant {
+    pub(crate) fn collective(self, side: Side) -> Collective {
+        Collective::Poll { side, wanted: self.at_least }
+    }
+
+    pub(crate) fn until(self, side: Side, config: &Config) -> Instant {
         let configured = match side {
             _ if self.at_least == usize::MAX => config.kv_transfer_timeout + config.drain_timeout,
             Side::Ctx => config.kv_transfer_sender_future_timeout,
@@ -50,16 +56,22 @@ pub struct Report {
     pub completed: Vec<RequestId>,
     /// Those in state TRANS_ERROR, cancelled ones included.
     pub failed: Vec<(RequestId, Error)>,
+    /// Those of the failed whose blocks are in quarantine, and must not be reused yet.
+    pub quarantined: Vec<RequestId>,
+    /// Requests whose blocks have left quarantine. Each was reported as quarantined, by this poll,
+    /// an earlier one or its handle. Quarantine is each rank's own, so ranks may differ in both.
+    pub released: Vec<RequestId>,
 }
 
 impl Report {
-    pub(super) fn new(mut ended: Vec<(RequestId, Option<Error>)>) -> Self {
-        ended.sort_by_key(|entry| entry.0);
-        let mut report = Self::default();
-        for (id, error) in ended {
-            match error {
-                None => report.completed.push(id),
-                Some(error) => report.failed.push((id, error)),
+    pub(super) fn new(mut ended: Vec<Receipt>, released: Vec<RequestId>) -> Self {
+        ended.sort_by_key(|receipt| receipt.reported.id);
+        let mut report = Self { released, ..Self::default() };
+        for Receipt { reported: Reported { id, result, quarantined, .. }, .. } in ended {
+            report.quarantined.extend(quarantined.then_some(id));
+            match result {
+                Ok(_) => report.completed.push(id),
+                Err(error) => report.failed.push((id, error)),
             }
         }
         report
@@ -74,4 +86,11 @@ pub struct Prepared {
     pub asked: Vec<RequestId>,
     /// Gen has cancelled or declined, so a send would fail.
     pub withdrawn: Vec<RequestId>,
+}
+
+impl Prepared {
+    pub(crate) fn new(interests: Interests) -> Self {
+        let with = |wanted| interests.iter().filter(|it| it.1 == wanted).map(|it| it.0).collect();
+        Self { asked: with(Interest::Asked), withdrawn: with(Interest::Withdrawn) }
+    }
 }

@@ -9,7 +9,7 @@ use crate::error::ensure;
 use crate::limits::MAX_AUX_BYTES;
 use crate::pool::BlockSet;
 use crate::proto::{Input, Part};
-use crate::{Aux, Lifetime, Readiness, RequestId, Result, Role, Ticket};
+use crate::{Aux, Filled, Lifetime, Readiness, RequestId, Result, Role, Ticket};
 
 /// A send that is marked ready piece by piece, so that gen copies while prefill goes on.
 /// Dropping it cancels it.
@@ -33,7 +33,7 @@ use crate::{Aux, Lifetime, Readiness, RequestId, Result, Role, Ticket};
 #[derive(Debug)]
 #[must_use = "dropping a handle cancels its request"]
 pub struct Streaming {
-    pub(super) handle: RequestHandle,
+    pub(crate) handle: RequestHandle,
     pub(super) ticket: Ticket,
     pub(super) aux: Option<Aux>,
     /// The blocks, if this send alone holds them and may write them.
@@ -95,6 +95,19 @@ impl Streaming {
         unsafe { set.write(layer, role, Some(tokens), values) }
     }
 
+    /// Gives the send blocks that it had none for, as chunked prefill allocates them.
+    ///
+    /// Such a send begins with tables for its whole length, with `None` where a block is still to
+    /// come. `blocks` may be for fewer tokens and may repeat earlier entries. Add a block before
+    /// marking its tokens ready, or the request fails as a [`Gap`](crate::Cause::Gap).
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::Cause::InvalidInput) if the blocks are another pool's, are for more
+    /// tokens than the send, or would replace one of its blocks. The send is then unchanged.
+    pub fn add_blocks(&mut self, blocks: &Filled) -> Result<()> {
+        self.handle.team.shared.update(|state| state.add_blocks(self.handle.attempt, &blocks.0))
+    }
+
     /// Says that `layers`, by global number, are final for the first `tokens` tokens once `after`
     /// has fired. Marks add up, and take effect in order. Recurrent state is final with the
     /// request's last token.
@@ -115,12 +128,11 @@ impl Streaming {
     /// the limit, it fails the send.
     pub fn finish(mut self, aux: Option<Aux>, after: Option<Readiness>) -> Sending {
         let aux = aux.or(self.aux.take());
-        match check_aux(aux.as_ref()) {
-            Ok(()) => self.ready(Part::ALL, aux.map(Arc::new), after),
-            Err(error) => {
-                self.handle.team.shared().step(Input::Fail { attempt: self.handle.attempt, error })
-            }
+        if let Err(error) = check_aux(aux.as_ref()) {
+            self.handle.team.shared.step(Input::Fail { attempt: self.handle.attempt, error });
         }
+        // Even a send that has failed keeps its blocks until the event.
+        self.ready(Part::ALL, aux.map(Arc::new), after);
         Sending { handle: self.handle, ticket: self.ticket }
     }
 
@@ -133,6 +145,6 @@ impl Streaming {
     fn ready(&self, part: Part, aux: Option<Arc<Aux>>, after: Option<Readiness>) {
         let attempt = self.handle.attempt;
         let input = Input::Ready { attempt, part, aux };
-        self.handle.team.shared().update(|state| state.step_after(attempt, after, input));
+        self.handle.team.shared.update(|state| state.step_after(attempt, after, input));
     }
 }

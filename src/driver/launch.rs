@@ -11,7 +11,7 @@ use mio::{Interest, Poll};
 
 use super::backends::Backends;
 use super::links::Links;
-use super::{Driver, Gates, LISTENER, Life, WAKER};
+use super::{Driver, LISTENER, Life, WAKER};
 use crate::backend::Copier;
 use crate::backend::host::HostCopier;
 use crate::config::is_loopback;
@@ -73,7 +73,7 @@ impl Launch {
         let poll = Poll::new().map_err(failed)?;
         let waker = mio::Waker::new(poll.registry(), WAKER).map_err(failed)?;
         let waker = Waker::from(Arc::new(WakeDriver(waker)));
-        let shared = Arc::new(Shared::new(rank_id, &self.config, waker.clone()));
+        let shared = Shared::new(rank_id, &self.config, waker.clone());
         let (started, has_started) = mpsc::channel();
         let for_driver = shared.clone();
         let run = move || {
@@ -109,14 +109,13 @@ impl Launch {
         };
         let Config { spin, drain_timeout, .. } = self.config;
         let config = LinkConfig::new(rank_id, self.pool.shared_layout(), members, &self.config)?;
-        let links = Links::new(config, backends, self.listener, copier, waker.clone());
-        let (gates, alarms) = (Gates::new(waker), Default::default());
+        let links = Links::new(config, backends, self.listener, copier, waker);
+        let alarms = Default::default();
         Ok(Driver {
             shared,
             pool: self.pool,
             poll,
             links,
-            gates,
             alarms,
             life: Life::Running,
             spin,

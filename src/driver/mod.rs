@@ -5,7 +5,6 @@
 
 mod alarms;
 mod backends;
-mod gates;
 mod launch;
 mod links;
 mod mover;
@@ -17,7 +16,6 @@ use mio::{Events, Poll, Token};
 
 use self::alarms::{Alarm, Alarms};
 pub use self::backends::probe;
-pub use self::gates::Gates;
 pub use self::launch::Launch;
 use self::links::Links;
 use crate::error::{ensure, error};
@@ -47,7 +45,6 @@ struct Driver {
     pool: Pool,
     poll: Poll,
     links: Links,
-    gates: Gates,
     alarms: Alarms,
     life: Life,
     spin: Duration,
@@ -72,7 +69,7 @@ impl Driver {
             } else if now < worked_at + self.spin {
                 std::thread::yield_now();
                 Some(Duration::ZERO)
-            } else if self.links.arm() && self.shared.rest() {
+            } else if self.links.arm() && self.shared.try_sleep() {
                 self.next_alarm().map(|at| at.saturating_duration_since(now))
             } else {
                 self.sync();
@@ -89,8 +86,7 @@ impl Driver {
     /// Returns whether anything happened. Frames go out between the steps, because the peer's
     /// work can overlap ours.
     fn turn(&mut self) -> bool {
-        let mut busy = self.gates.open_fired(&mut self.links.reports);
-        busy |= self.links.read();
+        let mut busy = self.links.read();
         busy |= self.sync();
         busy |= self.links.write();
         busy |= self.links.pump();
@@ -125,9 +121,6 @@ impl Driver {
                     self.alarms.set(Alarm::Stuck(attempt), at - self.drain_timeout / 2);
                 }
             }
-            DriverCommand::Gate(attempt, readiness, input) => {
-                self.gates.add(attempt, readiness, input, &mut self.links.reports);
-            }
             DriverCommand::Exit => self.life = Life::Draining,
             #[cfg(feature = "internals")]
             DriverCommand::Ring(timer) => self.alarms.hasten(Alarm::Core(timer)),
@@ -141,21 +134,22 @@ impl Driver {
             Output::ToCtx(link, message) => self.links.send(link.id, &Frame::ToCtx(message)),
             Output::ToGen(link, message) => self.links.send(link.id, &Frame::ToGen(message)),
             Output::Open(flow, job) => self.links.mover.open(flow, job),
-            Output::Start { flow, part, peer_tables } => {
-                self.links.mover.start(flow, part, peer_tables)
-            }
+            Output::Start(flow, operation) => self.links.mover.start(flow, operation),
             Output::Halt(flow) => self.links.mover.halt(flow),
             Output::Sever(link, error) => self.links.close(link.id, error),
             Output::Disarm(timer) => {
                 self.alarms.clear(Alarm::Core(timer));
-                match timer {
-                    Timer::Deadline(attempt) => self.gates.forget(attempt),
-                    Timer::Drain(attempt) => self.alarms.clear(Alarm::Stuck(attempt)),
-                    Timer::Forget(..) => {}
+                if let Timer::Drain(attempt) = timer {
+                    self.alarms.clear(Alarm::Stuck(attempt));
                 }
             }
-            Output::Arm(_) | Output::Finished(_) | Output::Release(_) => {
-                unreachable!("the shared handles these itself")
+            Output::Arm(_)
+            | Output::Finished(_)
+            | Output::Release(..)
+            | Output::HoldEnded(..)
+            | Output::Warn(..)
+            | Output::Forgotten(_) => {
+                unreachable!("the shared state carries these out itself")
             }
         }
     }

@@ -72,6 +72,10 @@ pub struct Metrics {
     pub quarantined_blocks: u64,
     /// Asks and declines that wait for their sends.
     pub unclaimed: u64,
+    /// Holds that this rank has on tickets.
+    pub holds: u64,
+    /// Holds that gen ranks have on this rank's sends.
+    pub granted_holds: u64,
     /// Links that are set up.
     pub links: u64,
     /// Connections that have closed, by why.

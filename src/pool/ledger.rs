@@ -69,14 +69,22 @@ impl Ledger {
         self.written > 0
     }
 
-    /// Takes every block that a request needs, or none.
-    pub fn allocate(&mut self, groups: &[Group], cached: u32, tokens: u32) -> Result<Tables> {
-        let needs = |group: &Group| {
+    /// Takes every block that a request needs besides those that it has, or none. Returns its tables.
+    pub fn allocate(
+        &mut self,
+        groups: &[Group],
+        cached: u32,
+        tokens: u32,
+        has: &Tables,
+    ) -> Result<Tables> {
+        let own = |group: usize, position: usize| *has.get(group)?.get(position)?;
+        let needs = |(index, group): (usize, &Group)| {
+            let lacks = |position: u32| own(index, position as usize).is_none();
             (0..group.positions(tokens))
-                .map(|position| group.needs(position, tokens, cached))
+                .map(|it| lacks(it) && group.needs(it, tokens, cached))
                 .collect()
         };
-        let needs: Vec<Vec<bool>> = groups.iter().map(needs).collect();
+        let needs: Vec<Vec<bool>> = groups.iter().enumerate().map(needs).collect();
         let mut needed = vec![0; groups.len()];
         for (&owner, needs) in self.owners.iter().zip(&needs) {
             needed[owner] += needs.iter().filter(|&&need| need).count();
@@ -91,7 +99,11 @@ impl Ledger {
                 self.set(group, block, WRITER);
                 block
             };
-            needs.into_iter().map(|need| need.then(&mut take)).collect()
+            needs
+                .into_iter()
+                .enumerate()
+                .map(|(at, need)| need.then(&mut take).or(own(group, at)))
+                .collect()
         };
         Ok(needs.into_iter().enumerate().map(table).collect())
     }
@@ -127,6 +139,15 @@ impl Ledger {
                 self.set(group, block, 1);
             }
         }
+    }
+
+    /// Turns a reader into the writer, if it is the only holder of every block.
+    pub fn thaw(&mut self, tables: &Tables) -> bool {
+        let alone = entries(tables).all(|(group, block)| self.get(group, block) == 1);
+        if alone {
+            entries(tables).for_each(|(group, block)| self.set(group, block, WRITER));
+        }
+        alone
     }
 
     pub fn release(&mut self, tables: &Tables) {

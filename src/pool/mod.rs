@@ -1,13 +1,14 @@
 //! A rank's cache memory, and the account of who holds each block.
 
 mod access;
+mod block_set;
 mod lease;
 mod ledger;
 mod region;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-pub(crate) use lease::BlockSet;
+pub(crate) use block_set::BlockSet;
 pub use lease::{Filled, Lease};
 use ledger::{Access, Ledger};
 pub use region::{Memory, Region};
@@ -121,7 +122,7 @@ impl Pool {
     pub fn allocate_after(&self, cached: u32, tokens: u32) -> Result<Lease> {
         check_tokens(tokens)?;
         ensure!(cached <= tokens, InvalidInput, "{cached} cached tokens of {tokens}");
-        let tables = self.ledger().allocate(self.layout().groups(), cached, tokens)?;
+        let tables = self.ledger().allocate(self.layout().groups(), cached, tokens, &Vec::new())?;
         Ok(Lease(BlockSet::new(self, tokens, tables)))
     }
 

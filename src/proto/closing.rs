@@ -2,67 +2,42 @@
 
 use std::sync::Arc;
 
+use super::busy::BusyLease;
 use super::io::Outputs;
-use super::ops::Ops;
 use super::session::{Phase, Transition};
-use super::{Attempt, Aux, Effect, Flow, Output, Timer};
+use super::{Attempt, Aux, Content, Effect, Flow, Link, Output, Timer, ToCtx};
 use crate::Error;
 
-/// A lease that operations may still touch. Only their completions get it out.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(super) struct BusyLease<R> {
-    lease: R,
-    flows: Vec<Ops>,
-}
-
-impl<R> BusyLease<R> {
-    pub fn lease(&self) -> &R {
-        &self.lease
-    }
-
-    pub fn end(&mut self, flow: Flow, index: u32, result: &Result<u64, Error>) -> Effect {
-        if self.flows.iter_mut().any(|ops| ops.end(flow, index, result)) {
-            Effect::Applied
-        } else {
-            Effect::Stale
-        }
-    }
-
-    /// The only way out for the lease (R17).
-    pub fn into_quiet(self) -> Result<R, Self> {
-        if self.flows.iter().all(Ops::quiet) { Ok(self.lease) } else { Err(self) }
-    }
-}
-
-/// Has failed, and waits for its own operations to end.
+/// Has failed, and waits until nothing touches its blocks.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Draining<R> {
-    held: BusyLease<R>,
+    lease: BusyLease<R>,
     error: Error,
 }
 
 impl<R> Draining<R> {
+    /// Skips to `Voting` if the blocks are quiet already.
     pub fn begin(
         attempt: Attempt,
-        lease: R,
+        lease: BusyLease<R>,
         error: Error,
-        mut flows: Vec<Ops>,
         out: &mut Outputs<R>,
     ) -> Phase<R> {
-        flows.retain(|ops| ops.finished().is_none());
-        flows.iter().for_each(|ops| ops.halt(out));
-        flows.retain(|ops| !ops.quiet());
-        match (BusyLease { lease, flows }).into_quiet() {
+        match lease.into_quiet() {
             Ok(lease) => Phase::Voting(Voting::failed(Some(lease), error)),
-            Err(held) => {
+            Err(lease) => {
                 out.push(Output::Arm(Timer::Drain(attempt)));
-                Phase::Draining(Self { held, error })
+                Phase::Draining(Self { lease, error })
             }
         }
     }
 
     pub fn lease(&self) -> &R {
-        self.held.lease()
+        self.lease.lease()
+    }
+
+    pub fn busy_lease(&mut self) -> &mut BusyLease<R> {
+        &mut self.lease
     }
 
     pub fn error(&self) -> &Error {
@@ -70,26 +45,54 @@ impl<R> Draining<R> {
     }
 
     pub fn ended(
-        self,
+        mut self,
         flow: Flow,
         index: u32,
         result: Result<u64, Error>,
         out: &mut Outputs<R>,
     ) -> Transition<R> {
-        let Self { mut held, error } = self;
-        let effect = held.end(flow, index, &result);
-        match held.into_quiet() {
+        let due = self.lease.operation_ended(flow, index, &result);
+        (self.advance(flow.attempt, out), Effect::applied_if(due))
+    }
+
+    pub fn advance(self, attempt: Attempt, out: &mut Outputs<R>) -> Phase<R> {
+        match self.lease.into_quiet() {
             Ok(lease) => {
-                out.push(Output::Disarm(Timer::Drain(flow.attempt)));
-                (Phase::Voting(Voting::failed(Some(lease), error)), effect)
+                out.push(Output::Disarm(Timer::Drain(attempt)));
+                Phase::Voting(Voting::failed(Some(lease), self.error))
             }
-            Err(held) => (Phase::Draining(Self { held, error }), effect),
+            Err(lease) => Phase::Draining(Self { lease, ..self }),
         }
     }
 
     /// Lets the request end without its lease, which goes to quarantine (R18).
     pub fn give_up(self) -> (Voting<R>, BusyLease<R>) {
-        (Voting::failed(None, self.error), self.held)
+        (Voting::failed(None, self.error), self.lease)
+    }
+}
+
+/// What a rank has to show for a request once it has done all of its part.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Done {
+    pub content: Content,
+    pub aux: Option<Arc<Aux>>,
+    /// In a receive, the link to each ctx rank, and whether its seal asked for a confirmation.
+    pub sources: Vec<(Link, bool)>,
+}
+
+impl Done {
+    /// Tells ctx a receive's final state where the reads would mislead it: the team failed after
+    /// all, or the send counts its receivers (R16).
+    pub fn tell_ctx<R>(&self, attempt: Attempt, error: Option<&Error>, out: &mut Outputs<R>) {
+        let Some(send) = self.content.source else { return };
+        for &(link, confirm) in &self.sources {
+            let message = match error {
+                Some(error) => ToCtx::Withdraw { id: send.id, attempt, reason: error.clone() },
+                None if confirm => ToCtx::Confirm { id: send.id, attempt },
+                None => continue,
+            };
+            out.push(Output::ToCtx(link, message));
+        }
     }
 }
 
@@ -97,15 +100,14 @@ impl<R> Draining<R> {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Voting<R> {
     pub lease: Option<R>,
-    /// Present, with any aux data, if this rank did all of its part. It is kept through a later
-    /// cancel, because a ballot already cast may still complete the request.
-    pub done: Option<Option<Arc<Aux>>>,
+    /// Kept through a later cancel, because a ballot already cast may still complete the request.
+    pub done: Option<Done>,
     pub error: Option<Error>,
 }
 
 impl<R> Voting<R> {
-    pub fn done(lease: R, aux: Option<Arc<Aux>>) -> Self {
-        Self { lease: Some(lease), done: Some(aux), error: None }
+    pub fn done(lease: R, done: Done) -> Self {
+        Self { lease: Some(lease), done: Some(done), error: None }
     }
 
     pub fn failed(lease: Option<R>, error: Error) -> Self {

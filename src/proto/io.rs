@@ -3,43 +3,84 @@
 use std::sync::Arc;
 
 use super::{
-    Attempt, Aux, Ballot, Decline, Link, Part, RequestId, Side, Tables, Ticket, ToCtx, ToGen, Want,
+    Attempt, Aux, Ballot, Decline, Link, ParkingKey, Part, RequestId, Side, Tables, Ticket, ToCtx,
+    ToGen, Want,
 };
 use crate::Error;
 
 /// A new request.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Submission {
-    /// Nothing is offered until an [`Input::Ready`].
-    Send { id: RequestId, tokens: u32, tables: Arc<Tables> },
+pub struct Submission {
+    pub id: RequestId,
+    /// This rank's blocks.
+    pub tables: Arc<Tables>,
+    /// It comes with a readiness event, as if [`Input::Await`] followed at once.
+    pub awaits: bool,
+    pub direction: Direction,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Direction {
+    /// Nothing is offered until an [`Input::Ready`]. With `receivers`, it outlives receives.
+    Send { tokens: u32, receivers: Option<u32> },
     /// Nothing is asked for until an [`Input::Writable`].
-    Receive { ticket: Ticket, want: Arc<Want>, tables: Arc<Tables> },
+    Receive { ticket: Ticket, want: Arc<Want>, prefix: bool },
 }
 
 impl Submission {
-    pub fn key(&self) -> (Side, RequestId) {
-        match self {
-            Self::Send { id, .. } => (Side::Ctx, *id),
-            Self::Receive { ticket, .. } => (Side::Gen, ticket.id),
+    /// A send that its first receive ends.
+    pub fn send(id: RequestId, tokens: u32, tables: Arc<Tables>) -> Self {
+        Self { id, tables, awaits: false, direction: Direction::Send { tokens, receivers: None } }
+    }
+
+    /// A receive of a whole send, under the ticket's id.
+    pub fn receive(ticket: Ticket, want: Arc<Want>, tables: Arc<Tables>) -> Self {
+        let id = ticket.id;
+        let direction = Direction::Receive { ticket, want, prefix: false };
+        Self { id, tables, awaits: false, direction }
+    }
+
+    pub fn side(&self) -> Side {
+        match self.direction {
+            Direction::Send { .. } => Side::Ctx,
+            Direction::Receive { .. } => Side::Gen,
         }
     }
 }
 
-/// The bytes that one local request exchanges over one link.
+/// The bytes that one receive takes over one link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Flow {
+    /// This rank's request.
     pub attempt: Attempt,
     pub link: Link,
+    /// Gen's attempt, which labels the flow's chunks. One send may serve a link several times.
+    pub label: Attempt,
+}
+
+impl Flow {
+    /// A flow as gen names it.
+    pub fn of_receive(attempt: Attempt, link: Link) -> Self {
+        Self { attempt, link, label: attempt }
+    }
 }
 
 /// What a back end needs to know about a flow.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct FlowSpec {
-    /// Gen's attempt, which labels the flow's chunks.
-    pub label: Attempt,
     pub want: Arc<Want>,
     /// This rank's blocks.
     pub tables: Arc<Tables>,
+}
+
+/// One part of a flow, for a back end to move.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Operation {
+    pub part: Part,
+    /// The send's length, which exceeds the want's in a receive of a prefix.
+    pub send_tokens: u32,
+    /// Ctx's tables, if this end needs them and they are new to the flow.
+    pub source: Option<Arc<Tables>>,
 }
 
 /// A ctx team that this rank has reached.
@@ -62,15 +103,27 @@ impl From<Vec<Link>> for CtxTeam {
 /// The core names timers; the driver knows their lengths.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Timer {
+    /// A request's transfer timeout.
     Deadline(Attempt),
     /// How long a failed request waits for its operations before its blocks are quarantined.
     Drain(Attempt),
     /// How long a decline is kept for a send that has not come.
-    Forget(RequestId, Link),
+    Forget(ParkingKey),
+    /// How long a hold may last on gen, and how long holds may keep a send on ctx.
+    HoldLimit(Attempt),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Input {
+    /// The caller's work on a request's blocks goes on until a readiness event fires.
+    Await(Attempt),
+    /// One awaited event has fired, well or not.
+    Fired(Attempt),
+    /// A send has gained blocks. These tables replace its own, and keep every block of those.
+    AddBlocks {
+        attempt: Attempt,
+        tables: Arc<Tables>,
+    },
     /// The producer has finished writing a part of a send.
     Ready {
         attempt: Attempt,
@@ -93,8 +146,10 @@ pub enum Input {
     Abandon(Attempt),
     /// Ctx turns down a request that it has not submitted.
     Reject(RequestId),
-    /// Gen turns down a ticket that it has not submitted.
-    Decline(Ticket),
+    /// Gen says that its receive of this id will not take the ticket.
+    Decline(Ticket, RequestId),
+    /// Gen ends one of its holds.
+    EndHold(Attempt),
     FromGen(Link, ToCtx),
     FromCtx(Link, ToGen),
     /// Nothing more will come from or go to this link.
@@ -130,11 +185,7 @@ pub enum Output<R> {
     Open(Flow, FlowSpec),
     /// Start a flow's next operation: copy on gen; push or checksum on ctx. A flow's operations
     /// are numbered from 0, and end once each and in order.
-    Start {
-        flow: Flow,
-        part: Part,
-        peer_tables: Option<Arc<Tables>>,
-    },
+    Start(Flow, Operation),
     /// End a flow's operations as soon as they can be shown to have stopped. A flow whose
     /// last operation failed is halted although it is over.
     Halt(Flow),
@@ -144,19 +195,28 @@ pub enum Output<R> {
     Disarm(Timer),
     /// A request's one final state.
     Finished(Finished<R>),
-    /// A lease that nobody waits for is safe to reuse.
-    Release(R),
+    /// A lease that no handle will get is safe to reuse.
+    Release(Attempt, R),
+    /// One of gen's holds is over. It has an error unless this rank ended it.
+    HoldEnded(Attempt, Option<Error>),
+    /// Something about a request that is legal, and probably a mistake.
+    Warn(Attempt, &'static str),
+    /// Neither a handle nor a poll can name the request again. Only an
+    /// [`Endpoint`](super::Endpoint) says this.
+    Forgotten(Attempt),
     /// The peer broke the protocol. Close the link and report [`Input::LinkDown`].
     Sever(Link, Error),
 }
+
+/// A completed receive's aux data, or why the request failed.
+pub type RequestResult = Result<Option<Arc<Aux>>, Error>;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Finished<R> {
     pub attempt: Attempt,
     pub side: Side,
     pub id: RequestId,
-    /// A completed receive's aux data, or why the request failed.
-    pub result: Result<Option<Arc<Aux>>, Error>,
+    pub result: RequestResult,
     /// Absent if the lease is in quarantine, or was released when the handle was dropped.
     pub lease: Option<R>,
 }
@@ -169,6 +229,12 @@ pub enum Effect {
     Stale,
     /// No correct peer sends it. The only output is [`Output::Sever`] (R3).
     Violation,
+}
+
+impl Effect {
+    pub(super) fn applied_if(changed: bool) -> Self {
+        if changed { Self::Applied } else { Self::Stale }
+    }
 }
 
 pub(super) type Outputs<R> = Vec<Output<R>>;

@@ -30,7 +30,7 @@ pub enum Side {
     Gen,
 }
 
-/// One connection to one incarnation of one peer. A transceiver never uses an id twice.
+/// A ready connection to one run of one peer. A transceiver never uses an id twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Link {
     pub id: u64,
@@ -60,7 +60,7 @@ pub struct Want {
     pub ranges: Vec<Vec<Range<u32>>>,
 }
 
-/// A claim that some layers are computed up to a token. Parts add up; none takes anything back.
+/// Says that some layers are computed up to a token. Parts add up; none takes anything back.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Part {
     pub layers: Range<u32>,
@@ -74,7 +74,8 @@ impl Part {
 
 /// Small values that arrive with the cache or not at all.
 ///
-/// Any ctx rank may supply them. Gen gets those of the lowest rank that did.
+/// Any ctx rank may supply them. Gen gets those of the lowest rank that did; empty ones count as
+/// none. If two ranks give different ones, gen logs a warning.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Aux {
@@ -95,6 +96,22 @@ impl Aux {
     }
 }
 
+/// Tells one receive from the others of its gen team. All of the team's ranks give the same.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct ReceiveName {
+    /// Gen's id for the receive: the ticket's, unless gen chose another.
+    pub id: RequestId,
+    /// How many receives with this id have failed in a row.
+    pub retry: u32,
+}
+
+impl From<RequestId> for ReceiveName {
+    fn from(id: RequestId) -> Self {
+        Self { id, retry: 0 }
+    }
+}
+
+/// One gen rank's request for its share of a send.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Ask {
     pub id: RequestId,
@@ -102,8 +119,16 @@ pub struct Ask {
     pub epoch: Option<TicketEpoch>,
     pub rank_id: RankId,
     pub want: Arc<Want>,
+    pub receive: ReceiveName,
+    /// The send may be longer than the want.
+    pub prefix: bool,
+    /// The asker speaks wire version 1: it never confirms, counts no retries and takes tables once.
+    #[serde(skip)]
+    pub version_1: bool,
 }
 
+/// Says that one gen rank will not ask. A reason with the cause `declined` is the caller's choice;
+/// any other is the failure of a receive, which may be retried.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Decline {
     pub id: RequestId,
@@ -112,8 +137,21 @@ pub struct Decline {
     pub instance: u64,
     #[serde(with = "on_wire")]
     pub reason: Error,
+    pub receive: ReceiveName,
+    /// Absent in wire version 1.
+    pub rank: Option<u32>,
 }
 
+/// New entries for a stretch of one group's block table.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct TableUpdate {
+    pub group: u32,
+    /// The position of the first entry.
+    pub first: u32,
+    pub blocks: Vec<Option<u32>>,
+}
+
+/// Lets gen take a part that is ready.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Offer {
     pub attempt: Attempt,
@@ -123,9 +161,32 @@ pub struct Offer {
     pub tables: Option<Arc<Tables>>,
     /// Present in the last offer, if this rank has any.
     pub aux: Option<Arc<Aux>>,
+    /// In later offers on a mapped link, the blocks that the send has gained since the last.
+    #[serde(deserialize_with = "at_most::<MAX_GROUPS, _, _, _>")]
+    pub updates: Vec<TableUpdate>,
+    /// The send's length, if gen asked for fewer tokens.
+    pub send_tokens: Option<u32>,
 }
 
-fn some_tables<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Arc<Tables>>, D::Error> {
+impl Offer {
+    /// An offer that carries nothing but its part.
+    pub fn new(attempt: Attempt, part: Part) -> Self {
+        Self { attempt, part, tables: None, aux: None, updates: Vec::new(), send_tokens: None }
+    }
+}
+
+/// Ctx's word that it kept the blocks unchanged for as long as one flow read them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Seal {
+    pub digest: u64,
+    /// The ctx rank's attempt, by which gen's ranks check that they read one send. 0 in version 1.
+    pub send: u64,
+    /// The send outlives receives, so it needs to hear whether this one completes.
+    pub confirm: bool,
+}
+
+/// For `#[serde(deserialize_with)]`: tables with no more groups than a layout may have.
+pub fn some_tables<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Arc<Tables>>, D::Error> {
     #[derive(Deserialize)]
     struct Bounded(#[serde(deserialize_with = "at_most::<MAX_GROUPS, _, _, _>")] Arc<Tables>);
     Ok(Option::deserialize(from)?.map(|Bounded(tables)| tables))
@@ -150,21 +211,46 @@ pub enum ToCtx {
     },
     /// Gen will not ask.
     Decline(Decline),
+    /// The receive has completed on this gen rank. It answers a seal that asked for it.
+    Confirm {
+        id: RequestId,
+        attempt: Attempt,
+    },
+    /// Keep the ticket's send past its deadline.
+    Hold {
+        id: RequestId,
+        attempt: Attempt,
+        epoch: Option<TicketEpoch>,
+    },
+    /// Ends a hold.
+    Release {
+        id: RequestId,
+        attempt: Attempt,
+    },
 }
 
 /// From ctx to gen. The attempt is always gen's.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum ToGen {
     Offer(Offer),
-    /// Ctx held the blocks for as long as they were being read.
     Sealed {
         attempt: Attempt,
-        digest: u64,
+        seal: Seal,
     },
-    /// No seal will come.
+    /// No seal will come, or the hold has ended.
     Revoke {
         attempt: Attempt,
         #[serde(with = "on_wire")]
         reason: Error,
     },
+}
+
+impl ToGen {
+    pub fn attempt(&self) -> Attempt {
+        match *self {
+            Self::Offer(Offer { attempt, .. })
+            | Self::Sealed { attempt, .. }
+            | Self::Revoke { attempt, .. } => attempt,
+        }
+    }
 }

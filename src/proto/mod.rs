@@ -1,37 +1,55 @@
-//! The protocol core: every decision about a request, and nothing else.
+//! The protocol core: every decision, and nothing else.
 //!
-//! It has no I/O, clock, lock, `unsafe` or `Drop`. The driver and the models both call
-//! [`Core::submit`] and [`Core::step`] and carry out the [`Output`]s in order. The core is generic
-//! over the lease `R` that it holds and puts no bound on it, so it cannot copy one.
+//! It has no I/O, clock, lock, `unsafe` or `Drop`. The product and the models both feed it inputs
+//! and carry out its [`Output`]s in order. It is generic over the lease `R` that it holds and puts
+//! no bound on it, so it cannot copy one.
+//!
+//! - [`Core`] is the table of requests and holds. Each request is a typestate `session`, whose
+//!   states are in `receive`, `send` and `closing`.
+//! - [`Endpoint`] wraps it with what callers see: [`Outcomes`], polls, and the `rounds` in which a
+//!   team votes.
 //!
 //! In comments, R and a number cite a rule of PROTOCOL.md.
 #![forbid(unsafe_code)]
 
+mod busy;
 mod closing;
+mod endpoint;
 mod history;
 mod io;
 pub mod link;
 mod message;
 mod ops;
+mod outcomes;
 mod parked;
 mod receive;
+mod rounds;
 mod send;
 mod session;
 mod table;
 #[cfg(test)]
 mod tests;
 mod ticket;
+mod updates;
 mod vote;
 
-pub use io::{CtxTeam, Effect, Finished, Flow, FlowSpec, Input, Output, Submission, Timer};
-pub use message::{
-    Ask, Attempt, Aux, Decline, Link, Offer, Part, RankId, RequestId, Side, Tables, ToCtx, ToGen,
-    Want,
+pub use endpoint::{Call, Endpoint};
+pub use io::{
+    CtxTeam, Direction, Effect, Finished, Flow, FlowSpec, Input, Operation, Output, RequestResult,
+    Submission, Timer,
 };
-pub use parked::Interest;
+pub use message::{
+    Ask, Attempt, Aux, Decline, Link, Offer, Part, RankId, ReceiveName, RequestId, Seal, Side,
+    TableUpdate, Tables, ToCtx, ToGen, Want, some_tables,
+};
+pub use outcomes::{Outcomes, PollReport, Reported};
+pub use parked::{Interest, ParkingKey};
+pub use rounds::{Collective, Entry, Intent, Interests};
 pub use session::{Progress, Stage};
 pub use table::{Core, CoreConfig};
 pub use ticket::{Ticket, TicketEpoch};
-pub use vote::{Ballot, Call, Patience, Stance, Vote};
+#[cfg(feature = "internals")]
+pub use vote::ended_by;
+pub use vote::{Ballot, Content, Patience, SendName, Stance, Vote};
 
 pub use crate::limits::{MAX_AUX_BYTES, MAX_PARTS, MAX_TEAM};

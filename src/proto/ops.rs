@@ -1,9 +1,7 @@
-//! The account of one flow's operations: the only evidence that blocks are quiet.
-
-use std::sync::Arc;
+//! Counts one flow's operations. A flow is *quiet* when all that have started have ended.
 
 use super::io::Outputs;
-use super::{Flow, Link, Output, Part, Tables};
+use super::{Flow, Link, Operation, Output, Part};
 use crate::{Cause, Error};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -19,6 +17,10 @@ pub(super) struct Ops {
 impl Ops {
     pub fn new(flow: Flow) -> Self {
         Self { flow, started: 0, ended: 0, last_started: false, digest: Some(0) }
+    }
+
+    pub fn flow(&self) -> Flow {
+        self.flow
     }
 
     pub fn link(&self) -> Link {
@@ -42,10 +44,10 @@ impl Ops {
         self.digest.filter(|_| self.last_started && self.quiet())
     }
 
-    pub fn start<R>(&mut self, part: Part, peer_tables: Option<Arc<Tables>>, out: &mut Outputs<R>) {
+    pub fn start<R>(&mut self, operation: Operation, out: &mut Outputs<R>) {
         self.started += 1;
-        self.last_started = part == Part::ALL;
-        out.push(Output::Start { flow: self.flow, part, peer_tables });
+        self.last_started = operation.part == Part::ALL;
+        out.push(Output::Start(self.flow, operation));
     }
 
     /// Counts a completion, unless it is not the one that is due.

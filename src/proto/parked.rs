@@ -19,24 +19,29 @@ pub enum Interest {
     Withdrawn,
 }
 
-impl Interest {
-    /// From each rank's list of the requests that are not pending there, the team's.
-    pub fn agreed(ranks: &[Vec<(RequestId, Self)>]) -> Vec<(RequestId, Self)> {
-        let mut heard: BTreeMap<RequestId, BTreeMap<usize, Self>> = BTreeMap::new();
-        for (rank, list) in ranks.iter().enumerate() {
-            for &(id, interest) in list {
-                heard.entry(id).or_default().insert(rank, interest);
-            }
-        }
-        let agreed = heard.into_iter().filter_map(|(id, heard)| {
-            let count = |wanted| heard.values().filter(|&&interest| interest == wanted).count();
-            if count(Self::Withdrawn) > 0 {
-                Some((id, Self::Withdrawn))
-            } else {
-                (count(Self::Asked) == ranks.len()).then_some((id, Self::Asked))
-            }
-        });
-        agreed.collect()
+/// Where an ask or a decline waits. A later one with the same key replaces a decline.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ParkingKey {
+    /// The send's id.
+    pub id: RequestId,
+    /// The link's id alone, since a decline may come before the link is mapped or streamed.
+    pub link: u64,
+    /// Gen's id for the receive.
+    pub receive: RequestId,
+}
+
+impl ParkingKey {
+    pub fn of_ask(link: Link, ask: &Ask) -> Self {
+        Self { id: ask.id, link: link.id, receive: ask.receive.id }
+    }
+
+    fn range(id: RequestId, links: RangeInclusive<u64>) -> RangeInclusive<Self> {
+        let (first, last) = links.into_inner();
+        Self { id, link: first, receive: 0 }..=Self { id, link: last, receive: RequestId::MAX }
+    }
+
+    fn all(id: RequestId) -> RangeInclusive<Self> {
+        Self::range(id, 0..=u64::MAX)
     }
 }
 
@@ -47,17 +52,14 @@ fn weight(ask: &Ask) -> usize {
     1 + ask.want.ranges.iter().map(|group| 1 + group.len()).sum::<usize>() / RANGES_PER_UNIT
 }
 
-fn every_link(id: RequestId) -> RangeInclusive<(RequestId, Link)> {
-    (id, Link { id: 0, streamed: false })..=(id, Link { id: u64::MAX, streamed: true })
-}
-
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Parked {
     /// The most asks from one link, and the most declines from all.
     limit: usize,
-    asks: BTreeMap<(RequestId, Link), Ask>,
-    load: BTreeMap<Link, usize>,
-    declines: BTreeMap<(RequestId, Link), Decline>,
+    asks: BTreeMap<ParkingKey, (Link, Ask)>,
+    /// The weight of each link's asks.
+    load: BTreeMap<u64, usize>,
+    declines: BTreeMap<ParkingKey, (Link, Decline)>,
 }
 
 impl Parked {
@@ -75,48 +77,56 @@ impl Parked {
         self.len() + self.load.len()
     }
 
-    pub fn attempt(&self, id: RequestId, link: Link) -> Option<Attempt> {
-        self.asks.get(&(id, link)).map(|ask| ask.attempt)
+    pub fn has_ask(&self, key: ParkingKey) -> bool {
+        self.asks.contains_key(&key)
     }
 
-    /// Keeps an ask in place of its link's earlier decline. False if the link's quota is full (R7).
+    /// Where the ask with this attempt waits, if it does.
+    pub fn find(&self, id: RequestId, link: Link, attempt: Attempt) -> Option<ParkingKey> {
+        let mut asks = self.asks.range(ParkingKey::range(id, link.id..=link.id));
+        asks.find(|(_, (_, ask))| ask.attempt == attempt).map(|(&key, _)| key)
+    }
+
+    /// Keeps an ask in place of its receive's earlier decline. False if the quota is full (R7).
     pub fn park<R>(&mut self, link: Link, ask: Ask, out: &mut Outputs<R>) -> bool {
-        let load = self.load.get(&link).unwrap_or(&0) + weight(&ask);
+        let load = self.load.get(&link.id).unwrap_or(&0) + weight(&ask);
         if load > self.limit {
             return false;
         }
-        if self.forget(ask.id, link) {
-            out.push(Output::Disarm(Timer::Forget(ask.id, link)));
+        let key = ParkingKey::of_ask(link, &ask);
+        if self.forget(key) {
+            out.push(Output::Disarm(Timer::Forget(key)));
         }
-        self.load.insert(link, load);
-        self.asks.insert((ask.id, link), ask);
+        self.load.insert(link.id, load);
+        self.asks.insert(key, (link, ask));
         true
     }
 
-    pub fn unpark(&mut self, id: RequestId, link: Link) -> Option<Ask> {
-        let ask = self.asks.remove(&(id, link))?;
-        let load = self.load.remove(&link)? - weight(&ask);
+    pub fn unpark(&mut self, key: ParkingKey) -> Option<(Link, Ask)> {
+        let (link, ask) = self.asks.remove(&key)?;
+        let load = self.load.remove(&link.id)? - weight(&ask);
         if load > 0 {
-            self.load.insert(link, load);
+            self.load.insert(link.id, load);
         }
-        Some(ask)
+        Some((link, ask))
     }
 
     /// Past the limit a decline is dropped, and the send's deadline frees the blocks instead.
     pub fn remember<R>(&mut self, link: Link, decline: Decline, out: &mut Outputs<R>) {
+        let key = ParkingKey { id: decline.id, link: link.id, receive: decline.receive.id };
         if self.declines.len() < self.limit {
-            out.push(Output::Arm(Timer::Forget(decline.id, link)));
-            self.declines.insert((decline.id, link), decline);
+            out.push(Output::Arm(Timer::Forget(key)));
+            self.declines.insert(key, (link, decline));
         }
     }
 
-    pub fn forget(&mut self, id: RequestId, link: Link) -> bool {
-        self.declines.remove(&(id, link)).is_some()
+    pub fn forget(&mut self, key: ParkingKey) -> bool {
+        self.declines.remove(&key).is_some()
     }
 
     pub fn take_asks(&mut self, id: RequestId) -> Vec<(Link, Ask)> {
-        let links: Vec<Link> = self.asks.range(every_link(id)).map(|(key, _)| key.1).collect();
-        links.into_iter().filter_map(|link| Some((link, self.unpark(id, link)?))).collect()
+        let keys: Vec<_> = self.asks.range(ParkingKey::all(id)).map(|(&key, _)| key).collect();
+        keys.into_iter().filter_map(|key| self.unpark(key)).collect()
     }
 
     pub fn take_declines<R>(
@@ -124,33 +134,42 @@ impl Parked {
         id: RequestId,
         out: &mut Outputs<R>,
     ) -> Vec<(Link, Decline)> {
-        let taken = self.declines.extract_if(every_link(id), |_, _| true);
+        let taken = self.declines.extract_if(ParkingKey::all(id), |_, _| true);
         taken
-            .map(|((id, link), decline)| {
-                out.push(Output::Disarm(Timer::Forget(id, link)));
-                (link, decline)
+            .map(|(key, decline)| {
+                out.push(Output::Disarm(Timer::Forget(key)));
+                decline
             })
             .collect()
     }
 
     pub fn ids(&self) -> Vec<RequestId> {
-        self.asks.keys().chain(self.declines.keys()).map(|key| key.0).collect()
+        self.asks.keys().chain(self.declines.keys()).map(|key| key.id).collect()
     }
 
-    /// Drops a dead link's asks. Its declines stand.
+    /// Drops a lost link's asks, and says whether it had any. Its declines still count.
     pub fn link_down(&mut self, link: Link) -> bool {
-        self.asks.retain(|key, _| key.1 != link);
-        self.load.remove(&link).is_some()
+        let had_asks = self.load.remove(&link.id).is_some();
+        if had_asks {
+            self.asks.retain(|key, _| key.link != link.id);
+        }
+        had_asks
     }
 
     pub fn interest(&self, id: RequestId) -> Interest {
-        let rank_ids = || self.asks.range(every_link(id)).map(|(_, ask)| ask.rank_id);
-        let team =
-            |instance| rank_ids().filter(move |rank_id| rank_id.instance == instance).count();
-        let mut declines = self.declines.range(every_link(id));
-        if rank_ids().any(|rank_id| team(rank_id.instance) == rank_id.size as usize) {
+        let asks = || self.asks.range(ParkingKey::all(id)).map(|(_, (_, ask))| ask);
+        let askers = |instance, receive| {
+            asks()
+                .filter(|ask| (ask.rank_id.instance, ask.receive.id) == (instance, receive))
+                .count()
+        };
+        let whole_team =
+            |ask: &Ask| askers(ask.rank_id.instance, ask.receive.id) == ask.rank_id.size as usize;
+        // A decline counts only if no other receive has begun to ask.
+        let unopposed = |it: &Decline| askers(it.instance, it.receive.id) == asks().count();
+        if asks().any(whole_team) {
             Interest::Asked
-        } else if declines.any(|(_, decline)| team(decline.instance) == rank_ids().count()) {
+        } else if self.declines.range(ParkingKey::all(id)).any(|(_, (_, it))| unopposed(it)) {
             Interest::Withdrawn
         } else {
             Interest::Pending

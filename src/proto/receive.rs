@@ -2,13 +2,15 @@
 
 use std::sync::Arc;
 
-use super::closing::{Draining, Voting};
+use super::busy::BusyLease;
+use super::closing::{Done, Draining, Voting};
 use super::io::{Outputs, violation};
 use super::ops::Ops;
 use super::session::{Phase, Transition};
 use super::{
-    Ask, Attempt, Aux, Decline, Effect, Flow, FlowSpec, Link, MAX_AUX_BYTES, MAX_PARTS, Offer,
-    Output, Part, RankId, RequestId, Tables, Ticket, ToCtx, ToGen, Want,
+    Ask, Attempt, Aux, Content, CtxTeam, Decline, Effect, Flow, FlowSpec, Link, MAX_AUX_BYTES,
+    MAX_PARTS, Offer, Operation, Output, Part, RankId, ReceiveName, RequestId, Seal, SendName,
+    Tables, Ticket, ToCtx, ToGen, Want, updates,
 };
 use crate::{Cause, Error, Origin};
 
@@ -17,47 +19,65 @@ use crate::{Cause, Error, Origin};
 pub(super) struct ReceiveSpec {
     pub attempt: Attempt,
     pub rank_id: RankId,
+    pub name: ReceiveName,
     pub ticket: Ticket,
     pub want: Arc<Want>,
+    pub prefix: bool,
     pub tables: Arc<Tables>,
 }
 
 impl ReceiveSpec {
-    /// Frees ctx, which has heard nothing yet. A ticket whose ctx was out of reach stays usable.
-    fn give_up<R>(self, lease: R, error: Error, out: &mut Outputs<R>) -> Phase<R> {
+    /// Fails before any ask. Ctx is told, unless it was out of reach: then the ticket stays usable.
+    fn give_up<R>(self, lease: BusyLease<R>, error: Error, out: &mut Outputs<R>) -> Phase<R> {
         if error.cause() != Cause::Unreachable {
-            out.push(decline(self.ticket, self.rank_id, error.clone()));
+            out.push(decline(self.ticket, self.rank_id, self.name, error.clone()));
         }
-        Draining::begin(self.attempt, lease, error, Vec::new(), out)
+        Draining::begin(self.attempt, lease, error, out)
     }
 }
 
-pub(super) fn decline<R>(ticket: Ticket, rank_id: RankId, reason: Error) -> Output<R> {
-    let Ticket { address, id, epoch } = ticket;
-    Output::Decline { address, decline: Decline { id, epoch, instance: rank_id.instance, reason } }
+pub(super) fn decline<R>(
+    ticket: Ticket,
+    from: RankId,
+    receive: ReceiveName,
+    reason: Error,
+) -> Output<R> {
+    let (Ticket { address, id, epoch }, RankId { instance, rank, .. }) = (ticket, from);
+    let decline = Decline { id, epoch, instance, reason, receive, rank: Some(rank) };
+    Output::Decline { address, decline }
 }
 
 /// Waits for earlier work on its blocks.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Gated<R> {
-    lease: R,
+    lease: BusyLease<R>,
     spec: ReceiveSpec,
 }
 
 impl<R> Gated<R> {
-    pub fn new(lease: R, spec: ReceiveSpec) -> Self {
+    pub fn new(lease: BusyLease<R>, spec: ReceiveSpec) -> Self {
         Self { lease, spec }
     }
 
     pub fn lease(&self) -> &R {
-        &self.lease
+        self.lease.lease()
     }
 
-    /// Nothing can land before this, since ctx has not been asked (R9).
-    pub fn writable(self, out: &mut Outputs<R>) -> Locating<R> {
+    pub fn busy_lease(&mut self) -> &mut BusyLease<R> {
+        &mut self.lease
+    }
+
+    /// No byte can land before this, since ctx has not been asked (R9).
+    pub fn writable(self, out: &mut Outputs<R>) -> Transition<R> {
         let Self { lease, spec } = self;
-        out.push(Output::Locate { attempt: spec.attempt, address: spec.ticket.address.clone() });
-        Locating { lease, spec }
+        match lease.into_quiet() {
+            Ok(lease) => {
+                let address = spec.ticket.address.clone();
+                out.push(Output::Locate { attempt: spec.attempt, address });
+                (Phase::Locating(Locating { lease, spec }), Effect::Applied)
+            }
+            Err(lease) => (Phase::Gated(Self { lease, spec }), Effect::Stale),
+        }
     }
 
     pub fn fail(self, error: Error, out: &mut Outputs<R>) -> Phase<R> {
@@ -77,41 +97,62 @@ impl<R> Locating<R> {
         &self.lease
     }
 
-    /// Asks every ctx rank, even one that holds nothing wanted: each counts its askers.
-    pub fn located(self, links: Vec<Link>, out: &mut Outputs<R>) -> Phase<R> {
-        if links.is_empty() {
+    /// Asks every ctx rank, even one that holds nothing wanted, because each waits to hear from
+    /// every gen rank.
+    pub fn located(self, team: CtxTeam, out: &mut Outputs<R>) -> Phase<R> {
+        if team.links.is_empty() {
             return self.fail(Error::new(Cause::Protocol, "the ctx team has no ranks"), out);
         }
-        let ReceiveSpec { attempt, rank_id, ticket: Ticket { id, epoch, .. }, want, tables } =
-            self.spec;
-        let sources = links.into_iter().map(|link| {
-            let flow = Flow { attempt, link };
-            let job = FlowSpec { label: attempt, want: want.clone(), tables: tables.clone() };
-            let ask = Ask { id, attempt, epoch, rank_id, want: want.clone() };
-            out.extend([Output::Open(flow, job), Output::ToCtx(link, ToCtx::Ask(ask))]);
-            Source { ops: Ops::new(flow), seal: None, aux: None }
+        if self.spec.prefix && team.version < 2 {
+            let detail = "receiving a prefix needs wire version 2, and ctx speaks version 1";
+            return self.fail(Error::new(Cause::Incompatible, detail), out);
+        }
+        let ReceiveSpec { attempt, rank_id, name, ticket, want, prefix, tables } = self.spec;
+        let (Ticket { id, epoch, .. }, tokens) = (ticket, want.tokens);
+        let spec = FlowSpec { want: want.clone(), tables };
+        let ask =
+            Ask { id, attempt, epoch, rank_id, want, receive: name, prefix, version_1: false };
+        let sources = team.links.into_iter().map(|link| {
+            let flow = Flow::of_receive(attempt, link);
+            out.push(Output::Open(flow, spec.clone()));
+            out.push(Output::ToCtx(link, ToCtx::Ask(ask.clone())));
+            Source { ops: Ops::new(flow), tables: None, seal: None, aux: None }
         });
-        Phase::Pulling(Pulling { lease: self.lease, id, attempt, sources: sources.collect() })
+        let (lease, instance, sources) = (self.lease, team.instance, sources.collect());
+        Phase::Pulling(Pulling { lease, attempt, instance, id, tokens, sources })
     }
 
     pub fn fail(self, error: Error, out: &mut Outputs<R>) -> Phase<R> {
-        self.spec.give_up(self.lease, error, out)
+        self.spec.give_up(BusyLease::new(self.lease, false), error, out)
     }
 }
 
+/// One ctx rank's part in a receive.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 struct Source {
     ops: Ops,
-    seal: Option<u64>,
+    /// Ctx's blocks so far, on a mapped link whose last offer has not come.
+    tables: Option<Arc<Tables>>,
+    seal: Option<Seal>,
     aux: Option<Arc<Aux>>,
 }
 
 impl Source {
-    fn settled(&self) -> bool {
-        self.ops.agrees_with(self.seal) == Ok(true)
+    /// Whether every byte has landed and is sealed. An error if the digests differ.
+    fn check(&self) -> Result<bool, Error> {
+        self.ops.agrees_with(self.seal.map(|seal| seal.digest))
     }
 
-    fn offer<R>(&mut self, offer: Offer, out: &mut Outputs<R>) -> Result<(), &'static str> {
+    fn settled(&self) -> bool {
+        self.check() == Ok(true)
+    }
+
+    fn offer<R>(
+        &mut self,
+        offer: Offer,
+        wanted: u32,
+        out: &mut Outputs<R>,
+    ) -> Result<(), &'static str> {
         if self.ops.last_started() {
             return Err("an offer after the last");
         }
@@ -127,12 +168,20 @@ impl Source {
         if offer.aux.as_ref().is_some_and(|aux| aux.bytes() > MAX_AUX_BYTES) {
             return Err("aux data over the limit");
         }
-        self.aux = offer.aux;
-        self.ops.start(offer.part, offer.tables, out);
+        let source = if offer.updates.is_empty() {
+            offer.tables
+        } else {
+            let updated = self.tables.as_ref().and_then(|it| updates::apply(it, &offer.updates));
+            Some(Arc::new(updated.ok_or("an update outside the block tables")?))
+        };
+        self.tables = source.clone().or(self.tables.take()).filter(|_| offer.part != Part::ALL);
+        self.aux = offer.aux.filter(|aux| aux.bytes() > 0);
+        let send_tokens = offer.send_tokens.unwrap_or(wanted);
+        self.ops.start(Operation { part: offer.part, send_tokens, source }, out);
         Ok(())
     }
 
-    fn seal(&mut self, digest: u64) -> Result<(), &'static str> {
+    fn seal(&mut self, seal: Seal) -> Result<(), &'static str> {
         // Through a mapping, a seal vouches only for reads that ended before ctx sent it.
         let due = if self.ops.link().streamed {
             self.ops.last_started()
@@ -142,7 +191,7 @@ impl Source {
         if !due || self.seal.is_some() {
             return Err("a seal out of turn");
         }
-        self.seal = Some(digest);
+        self.seal = Some(seal);
         Ok(())
     }
 }
@@ -151,8 +200,12 @@ impl Source {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Pulling<R> {
     lease: R,
-    id: RequestId,
     attempt: Attempt,
+    /// Ctx's instance, and its id for the send.
+    instance: u64,
+    id: RequestId,
+    tokens: u32,
+    /// In rank order.
     sources: Vec<Source>,
 }
 
@@ -180,15 +233,15 @@ impl<R> Pulling<R> {
         let Some(source) = self.sources.iter_mut().find(|source| source.ops.link() == link) else {
             return (Phase::Pulling(self), Effect::Stale);
         };
-        let heard = match message {
-            ToGen::Offer(offer) => source.offer(offer, out),
-            ToGen::Sealed { digest, .. } => source.seal(digest),
+        let accepted = match message {
+            ToGen::Offer(offer) => source.offer(offer, self.tokens, out),
+            ToGen::Sealed { seal, .. } => source.seal(seal),
             ToGen::Revoke { .. } if source.seal.is_some() => Err("a revocation after the seal"),
             ToGen::Revoke { reason, .. } => {
                 return (self.fail(reason.at(Origin::Peer), out), Effect::Applied);
             }
         };
-        match heard {
+        match accepted {
             Ok(()) => (self.advance(out), Effect::Applied),
             Err(what) => (Phase::Pulling(self), violation(link, what, out)),
         }
@@ -217,26 +270,46 @@ impl<R> Pulling<R> {
         (self.advance(out), Effect::Applied)
     }
 
-    /// Done takes every byte and every seal (R13).
+    /// The receive is done once every byte has landed and every ctx rank has sealed (R13).
     fn advance(self, out: &mut Outputs<R>) -> Phase<R> {
-        let mut checks = self.sources.iter().map(|source| source.ops.agrees_with(source.seal));
-        match checks.try_fold(true, |all, check| check.map(|agrees| all && agrees)) {
+        let mut checks = self.sources.iter().map(Source::check);
+        match checks.try_fold(true, |all, check| check.map(|settled| all && settled)) {
             Ok(false) => Phase::Pulling(self),
             Ok(true) => {
-                let aux = self.sources.into_iter().find_map(|source| source.aux);
-                Phase::Voting(Voting::done(self.lease, aux))
+                let done = self.summarise(out);
+                Phase::Voting(Voting::done(self.lease, done))
             }
             Err(mismatch) => self.fail(mismatch, out),
         }
     }
 
+    fn summarise(&self, out: &mut Outputs<R>) -> Done {
+        let mut given = self.sources.iter().filter_map(|source| source.aux.as_ref());
+        let aux = given.next();
+        if given.any(|other| Some(other) != aux) {
+            let warning = "ctx ranks gave different aux data; the lowest rank's is used";
+            out.push(Output::Warn(self.attempt, warning));
+        }
+        let seals = self.sources.iter().filter_map(|it| Some((it.ops.link(), it.seal?)));
+        let (instance, id) = (self.instance, self.id);
+        let source =
+            seals.clone().next().map(|(_, seal)| SendName { instance, id, attempt: seal.send });
+        Done {
+            content: Content { tokens: self.tokens, source },
+            aux: aux.cloned(),
+            sources: seals.map(|(link, seal)| (link, seal.confirm)).collect(),
+        }
+    }
+
+    /// Withdraws from every ctx rank. One that has sealed may still wait for other gen ranks (R16).
     pub fn fail(self, error: Error, out: &mut Outputs<R>) -> Phase<R> {
-        let Self { lease, id, attempt, sources } = self;
-        for source in sources.iter().filter(|source| !source.settled()) {
+        let Self { lease, id, attempt, sources, .. } = self;
+        for source in &sources {
             let withdraw = ToCtx::Withdraw { id, attempt, reason: error.clone() };
             out.push(Output::ToCtx(source.ops.link(), withdraw));
         }
-        let flows = sources.into_iter().map(|source| source.ops).collect();
-        Draining::begin(attempt, lease, error, flows, out)
+        let mut lease = BusyLease::new(lease, false);
+        lease.halt(sources.into_iter().map(|source| source.ops), out);
+        Draining::begin(attempt, lease, error, out)
     }
 }

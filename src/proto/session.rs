@@ -1,5 +1,6 @@
 //! One row of the session table: whichever state a request is in.
 
+use super::busy::BusyLease;
 use super::closing::{Draining, Voting};
 use super::io::Outputs;
 use super::receive::{Gated, Locating, Pulling};
@@ -21,7 +22,7 @@ pub(super) enum Phase<R> {
 }
 
 impl<R> Phase<R> {
-    /// The first failure stands.
+    /// A request that has already failed keeps its first error.
     pub fn fail(self, error: Error, out: &mut Outputs<R>) -> Transition<R> {
         let next = match self {
             Self::Gated(state) => state.fail(error, out),
@@ -48,6 +49,37 @@ impl<R> Phase<R> {
             Self::Offering(state) => state.ended(flow, index, result, out),
             Self::Draining(state) => state.ended(flow, index, result, out),
             Self::Gated(_) | Self::Locating(_) | Self::Voting(_) => (self, Effect::Stale),
+        }
+    }
+
+    /// One of the request's readiness events has fired.
+    pub fn fired(mut self, attempt: Attempt, out: &mut Outputs<R>) -> Transition<R> {
+        if !self.busy_lease().is_some_and(BusyLease::event_fired) {
+            return (self, Effect::Stale);
+        }
+        let next = match self {
+            Self::Offering(state) => state.advance(out),
+            Self::Draining(state) => state.advance(attempt, out),
+            other => other,
+        };
+        (next, Effect::Applied)
+    }
+
+    /// The lease, in the states in which readiness events may be outstanding.
+    pub fn busy_lease(&mut self) -> Option<&mut BusyLease<R>> {
+        match self {
+            Self::Gated(state) => Some(state.busy_lease()),
+            Self::Offering(state) => Some(state.busy_lease()),
+            Self::Draining(state) => Some(state.busy_lease()),
+            Self::Locating(_) | Self::Pulling(_) | Self::Voting(_) => None,
+        }
+    }
+
+    /// A link that the request [depends on](Self::depends_on) is lost.
+    pub fn link_down(self, link: Link, error: Error, out: &mut Outputs<R>) -> Transition<R> {
+        match self {
+            Self::Offering(state) => (state.link_down(link, error, out), Effect::Applied),
+            other => other.fail(error, out),
         }
     }
 
@@ -115,6 +147,8 @@ pub struct Progress<'a, R> {
     pub lease: Option<&'a R>,
     /// A send whose producer has not finished.
     pub producing: bool,
+    /// A send that a gen holds.
+    pub held: bool,
     /// Peer ranks, and what is awaited from each.
     pub awaited: Vec<(u32, &'static str)>,
 }
@@ -126,9 +160,12 @@ impl<R> Progress<'_, R> {
         match self.stage {
             Stage::Gated => "its readiness event".into(),
             Stage::Locating => "a connection to ctx".into(),
-            Stage::Draining => "its own copies to stop".into(),
+            Stage::Draining => "its own copies to stop and its readiness events to fire".into(),
             Stage::Voting => "the team's vote".into(),
             Stage::Offering if self.producing => "the cache to be marked ready".into(),
+            Stage::Offering if self.awaited.is_empty() && self.held => {
+                "gen, which holds it, to ask".into()
+            }
             Stage::Offering if self.awaited.is_empty() => "gen to ask".into(),
             Stage::Offering | Stage::Pulling => {
                 let each = |(rank, what): &_| format!("{what} from {peer} rank {rank}");
@@ -138,26 +175,46 @@ impl<R> Progress<'_, R> {
     }
 }
 
+/// What holds have done to a send.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum HoldTime {
+    /// None has come.
+    Unused,
+    /// The timer that limits them runs.
+    Running,
+    /// They have kept it for as long as they may.
+    Spent,
+}
+
+/// An open request.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Session<R> {
     pub side: Side,
     pub id: RequestId,
     pub patience: Patience,
     pub abandoned: bool,
+    pub hold_time: HoldTime,
     pub phase: Phase<R>,
 }
 
 impl<R> Session<R> {
     pub fn new(side: Side, id: RequestId, phase: Phase<R>) -> Self {
-        Self { side, id, patience: Patience::Waiting, abandoned: false, phase }
+        Self {
+            side,
+            id,
+            patience: Patience::Waiting,
+            abandoned: false,
+            hold_time: HoldTime::Unused,
+            phase,
+        }
     }
 
-    /// A live request has no vote yet.
+    /// None until the request has finished or failed on this rank.
     pub fn vote(&self) -> Option<Vote> {
         let error = self.phase.error();
-        let stance = match (self.phase.stage(), error.cloned()) {
-            (Stage::Voting, None) => Stance::Done,
-            (Stage::Voting, Some(error)) => Stance::Failed(error),
+        let stance = match (&self.phase, error.cloned()) {
+            (Phase::Voting(state), None) => Stance::Done(state.done.as_ref()?.content),
+            (Phase::Voting(_), Some(error)) => Stance::Failed(error),
             (_, error) => Stance::Draining(error?),
         };
         let echo = error.is_some_and(|error| matches!(error.origin(), Origin::Rank(_)));
@@ -171,6 +228,7 @@ impl<R> Session<R> {
             _ => (false, Vec::new()),
         };
         let (stage, lease) = (self.phase.stage(), self.phase.lease());
-        Progress { attempt, side: self.side, id: self.id, stage, lease, producing, awaited }
+        let held = matches!(&self.phase, Phase::Offering(state) if state.is_held());
+        Progress { attempt, side: self.side, id: self.id, stage, lease, producing, held, awaited }
     }
 }

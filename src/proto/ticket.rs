@@ -14,8 +14,14 @@ use crate::error::{error, printable};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct TicketEpoch {
     pub instance: u64,
-    /// How many sends the team had ended.
+    /// How many sends the team had ended, or [`UNSTAMPED`](Self::UNSTAMPED).
     pub stamp: u64,
+}
+
+impl TicketEpoch {
+    /// The stamp of a ticket for an id that is never reused. Release 0.1 reads it as a stamp that
+    /// is never out of date, so these tickets work with its peers too.
+    pub const UNSTAMPED: u64 = u64::MAX;
 }
 
 /// Tells gen where to find one request. It prints and parses as one short word, and serialises
@@ -45,6 +51,16 @@ impl Ticket {
         Self { address: address.into(), id, epoch: None }
     }
 
+    /// A ticket made with no transceiver, from a ctx team's [address](crate::Transceiver::address)
+    /// and [instance](crate::Transceiver::instance), for an id that the instance never reuses.
+    ///
+    /// A receive waits if the send has not begun. It fails at once if the send has ended or ctx has
+    /// restarted.
+    pub fn for_instance(address: &str, instance: u64, id: RequestId) -> Self {
+        let epoch = TicketEpoch { instance, stamp: TicketEpoch::UNSTAMPED };
+        Self { epoch: Some(epoch), ..Self::new(address, id) }
+    }
+
     /// The `host:port` of a ctx rank.
     pub fn address(&self) -> &str {
         &self.address
@@ -53,6 +69,15 @@ impl Ticket {
     /// The request's id.
     pub fn id(&self) -> RequestId {
         self.id
+    }
+
+    /// Whether the two name one send, as far as gen can tell without asking.
+    pub(super) fn matches(&self, other: &Self) -> bool {
+        self.id == other.id
+            && match self.epoch.zip(other.epoch) {
+                Some((ours, theirs)) => ours == theirs,
+                None => self.address == other.address,
+            }
     }
 
     fn parse(text: &str) -> Option<Self> {
@@ -82,7 +107,11 @@ impl FromStr for Ticket {
 
     fn from_str(text: &str) -> Result<Self, Error> {
         Self::parse(text).ok_or_else(|| {
-            error!(InvalidInput, "`{}` is not a ticket (HOST:PORT/ID[/ISSUE])", printable(text))
+            error!(
+                InvalidInput,
+                "`{}` is not a ticket (HOST:PORT/ID[/INSTANCE.STAMP])",
+                printable(text)
+            )
         })
     }
 }

@@ -1,6 +1,7 @@
 //! Rank agreement. A ruling depends on one round's ballots alone, so every rank reaches the same.
 
 use std::collections::BTreeMap;
+use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
@@ -8,9 +9,36 @@ use super::{RequestId, Side};
 use crate::error::{error, on_wire};
 use crate::{Cause, Error, Origin};
 
+/// The send that a receive has read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct SendName {
+    pub instance: u64,
+    pub id: RequestId,
+    /// Ctx rank 0's attempt, which tells sends of one id apart.
+    pub attempt: u64,
+}
+
+/// What a rank has moved. A request completes only if this is the same on every rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Content {
+    pub tokens: u32,
+    /// Absent in a send.
+    pub source: Option<SendName>,
+}
+
+impl fmt::Display for Content {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} tokens", self.tokens)?;
+        self.source.map_or(Ok(()), |SendName { instance, id, attempt }| {
+            write!(f, " of request {id} (attempt {attempt}) from instance {instance:x}")
+        })
+    }
+}
+
+/// How a request has ended on one rank.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Stance {
-    Done,
+    Done(Content),
     Failed(#[serde(with = "on_wire")] Error),
     /// Failed, but its blocks are not quiet yet.
     Draining(#[serde(with = "on_wire")] Error),
@@ -22,7 +50,7 @@ pub enum Patience {
     Waiting,
     /// The deadline has passed. Ranks that hear this fail the request, and so list it next round.
     Overdue,
-    /// An earlier round heard `Overdue`, so a rank that is still silent never had the request.
+    /// An earlier round carried `Overdue`, so a rank that still has no vote never had the request.
     Spent,
 }
 
@@ -61,20 +89,23 @@ pub(super) fn count(ballots: &[Ballot]) -> Vec<(Side, RequestId, Ruling)> {
     rulings.filter_map(|((side, id), ruling)| Some((side, id, ruling?))).collect()
 }
 
-/// Sees one round and nothing else (R22). A spent vote does not wait for an absent rank (R23).
+/// Rules on one request from one round's votes alone (R22). A rank that is still absent two rounds
+/// after the deadline is not waited for (R23).
 fn rule(votes: &BTreeMap<u32, &Vote>, size: u32) -> Option<Ruling> {
     let failures = votes.iter().filter_map(|(&rank, vote)| match &vote.stance {
-        Stance::Done => None,
+        Stance::Done(_) => None,
         Stance::Failed(error) | Stance::Draining(error) => Some((vote.echo, rank, error)),
     });
-    // A rank that fails ends the send, which makes the ticket stale for a slower one.
+    // `stale_ticket` comes last: one rank's failure ends the send, and a slower rank then sees that.
     let failure = failures
         .min_by_key(|&(echo, rank, error)| (echo, error.cause() == Cause::StaleTicket, rank))
         .map(|(_, rank, error)| error.clone().at(Origin::Rank(rank)));
     let quiet = votes.values().all(|vote| !matches!(vote.stance, Stance::Draining(_)));
     let (&rank, longest) = votes.iter().max_by_key(|(_, vote)| vote.patience)?;
     match ((0..size).find(|rank| !votes.contains_key(rank)), longest.patience) {
-        (None, _) if quiet => Some(failure.map_or(Ruling::Completed, Ruling::Failed)),
+        (None, _) if quiet => {
+            Some(failure.or_else(|| disagreement(votes)).map_or(Ruling::Completed, Ruling::Failed))
+        }
         (Some(absent), Patience::Spent) if quiet => Some(Ruling::Missed(error!(
             RankLate,
             "rank {absent} had not submitted the request by its deadline"
@@ -89,34 +120,22 @@ fn rule(votes: &BTreeMap<u32, &Vote>, size: u32) -> Option<Ruling> {
     }
 }
 
-/// Why a rank takes part in a round.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Call {
-    /// It waits on a handle, and leaves when that request has its ruling.
-    Wait,
-    /// It polls one side, and wants `short` more rulings unless its bound has `expired`.
-    Poll { side: Side, short: u64, expired: bool },
+/// How many of `side`'s requests these ballots end.
+pub fn ended_by(ballots: &[Ballot], side: Side) -> u64 {
+    let ends = |ruling: &Ruling| !matches!(ruling, Ruling::Doomed(_));
+    count(ballots).iter().filter(|(of, _, ruling)| *of == side && ends(ruling)).count() as u64
 }
 
-impl Call {
-    /// Whether a poll of `side` returns after a round that ended `ruled` of that side's requests.
-    /// Every rank gets the same answer, so all of them leave the poll together (R25).
-    pub fn poll_is_over(calls: &[Self], side: Side, ruled: u64) -> bool {
-        let verdicts: Option<Vec<bool>> = calls
-            .iter()
-            .map(|call| match *call {
-                Self::Poll { side: polled, short, expired } if polled == side => {
-                    Some(expired || short <= ruled)
-                }
-                Self::Poll { .. } | Self::Wait => None,
-            })
-            .collect();
-        verdicts.is_some_and(|verdicts| verdicts.contains(&true))
-    }
-
-    /// How many of `side`'s requests these ballots end.
-    pub fn ruled(ballots: &[Ballot], side: Side) -> u64 {
-        let ends = |ruling: &Ruling| !matches!(ruling, Ruling::Doomed(_));
-        count(ballots).iter().filter(|(of, _, ruling)| *of == side && ends(ruling)).count() as u64
-    }
+/// Ranks that each did their part may still have worked on different caches.
+fn disagreement(votes: &BTreeMap<u32, &Vote>) -> Option<Error> {
+    let mut contents = votes.iter().filter_map(|(&rank, vote)| match vote.stance {
+        Stance::Done(content) => Some((rank, content)),
+        Stance::Failed(_) | Stance::Draining(_) => None,
+    });
+    let (first, expected) = contents.next()?;
+    let (rank, found) = contents.find(|&(_, content)| content != expected)?;
+    Some(error!(
+        Incompatible,
+        "the ranks disagree on ticket or length: rank {first} has {expected}, rank {rank} has {found}"
+    ))
 }

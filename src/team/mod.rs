@@ -1,20 +1,25 @@
 //! The ranks that share a request, and the all-gather over which they agree on its outcome.
 #![forbid(unsafe_code)]
 
-mod rounds;
+mod calls;
 mod tcp;
+mod voter;
 
+use std::task::Waker;
 use std::time::Duration;
 
-pub(crate) use rounds::Team;
+pub(crate) use calls::Team;
 pub use tcp::{Rendezvous, TcpAllGather};
+pub(crate) use voter::Voter;
 
 /// The one collective that a team of ranks needs.
 ///
 /// A team is the ranks that each hold a shard of the same requests: a whole TP x PP instance, or
 /// one DP group of it under attention DP. Give kvferry a communicator that nothing else uses.
 /// Calls never overlap. They come from the threads that poll or [`wait`](crate::Receiving::wait),
-/// and from a helper thread while a handle is awaited or waited on with a timeout.
+/// and from a background thread in three cases: a handle is awaited or waited on with a timeout, the
+/// handle of an open request is dropped, or requests have been open for a quarter to a half of the
+/// agreement timeout with no poll or wait.
 ///
 /// ```
 /// use kvferry::*;
@@ -55,6 +60,12 @@ pub trait AllGather: Send {
         value: &[u8],
         timeout: Duration,
     ) -> Result<Vec<Vec<u8>>, Box<dyn std::error::Error + Send + Sync>>;
+
+    /// A waker that makes a call of [`all_gather`](Self::all_gather) on another thread fail soon.
+    /// Shutdown wakes it. Without one, shutdown waits for that call to end by itself.
+    fn interrupter(&self) -> Option<Waker> {
+        None
+    }
 }
 
 impl<T: AllGather + ?Sized> AllGather for Box<T> {
@@ -72,6 +83,10 @@ impl<T: AllGather + ?Sized> AllGather for Box<T> {
         timeout: Duration,
     ) -> Result<Vec<Vec<u8>>, Box<dyn std::error::Error + Send + Sync>> {
         (**self).all_gather(value, timeout)
+    }
+
+    fn interrupter(&self) -> Option<Waker> {
+        (**self).interrupter()
     }
 }
 

@@ -1,8 +1,9 @@
 //! The built-in all-gather: a star of TCP connections around rank 0.
 
 use std::io::{self, Read, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
-use std::sync::{Once, mpsc};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::sync::{Arc, Once, Weak, mpsc};
+use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
@@ -139,7 +140,7 @@ impl Rendezvous {
 
     /// Waits for the team's other ranks, for at most the agreement timeout.
     pub fn accept(self, size: u32) -> Result<TcpAllGather> {
-        check_seat(0, size)?;
+        check_rank(0, size)?;
         let until = Instant::now() + self.config.agreement_timeout;
         let mut wires: Vec<Option<Wire>> = (1..size).map(|_| None).collect();
         let (greeted, arrivals) = mpsc::channel();
@@ -201,10 +202,22 @@ pub struct TcpAllGather {
     rank: u32,
     size: u32,
     /// On rank 0, one to each other rank. Elsewhere, one to rank 0.
-    wires: Vec<Wire>,
+    wires: Arc<[Wire]>,
 }
 
-fn check_seat(rank: u32, size: u32) -> Result<()> {
+/// Ends blocked reads. Writes go on, so that a result that one rank has got still reaches all.
+struct Interrupter(Weak<[Wire]>);
+
+impl Wake for Interrupter {
+    fn wake(self: Arc<Self>) {
+        for wire in self.0.upgrade().iter().flat_map(|wires| wires.iter()) {
+            // A connection that is closed already has no blocked reader.
+            let _ = wire.0.shutdown(Shutdown::Read);
+        }
+    }
+}
+
+fn check_rank(rank: u32, size: u32) -> Result<()> {
     ensure!(
         rank < size && size <= MAX_TEAM,
         InvalidInput,
@@ -222,7 +235,7 @@ impl TcpAllGather {
     /// another cause if the team does not meet in time or shares no secret.
     pub fn join(address: &str, rank: u32, size: u32, config: &Config) -> Result<Self> {
         config.validate()?;
-        check_seat(rank, size)?;
+        check_rank(rank, size)?;
         if rank == 0 {
             return Rendezvous::bind(address, config)?.accept(size);
         }
@@ -241,18 +254,18 @@ impl TcpAllGather {
         wire.send(&hello, until)?;
         wire.greet(greeting, until)?;
         wire.send(&Frame::Welcome(RankId { instance: 0, rank, size }), until)?;
-        Ok(Self { rank, size, wires: vec![wire] })
+        Ok(Self { rank, size, wires: [wire].into() })
     }
 
     fn lead(&self, value: &[u8], until: Instant) -> Result<Vec<Vec<u8>>> {
         let mut values = vec![value.to_vec()];
-        for (rank, wire) in (1..).zip(&self.wires) {
+        for (rank, wire) in (1..).zip(self.wires.iter()) {
             values.extend(wire.gathered(until).map_err(blame(rank))?.pop());
         }
         let mut result = Vec::new();
         wire::append_frame(&Frame::Gather(values.clone()), &mut result)?;
         // A rank that has given up on this round has failed its requests, so its value is void.
-        for (rank, wire) in (1..).zip(&self.wires) {
+        for (rank, wire) in (1..).zip(self.wires.iter()) {
             wire.check_open().map_err(blame(rank))?;
         }
         // Once one rank may have the result, all that are alive must get it. A dead one is found
@@ -273,6 +286,10 @@ impl AllGather for TcpAllGather {
 
     fn size(&self) -> u32 {
         self.size
+    }
+
+    fn interrupter(&self) -> Option<Waker> {
+        Some(Arc::new(Interrupter(Arc::downgrade(&self.wires))).into())
     }
 
     fn all_gather(

@@ -10,7 +10,7 @@ use crate::{Config, Pool};
 impl Transceiver {
     /// One with no driver.
     pub(crate) fn around(shared: Arc<Shared>, pool: &Pool, config: Config, address: &str) -> Self {
-        let team = Arc::new(Team::new(shared, None, config.agreement_timeout));
+        let team = Arc::new(Team { shared, voter: None });
         Self { team, pool: pool.clone(), config, address: address.into(), driver: Mutex::new(None) }
     }
 

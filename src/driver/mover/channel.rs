@@ -9,7 +9,7 @@ use crate::backend::{Carrier, CarrierEvent, Copier, JobId, Label};
 use crate::driver::backends::{Transport, TransportKind};
 use crate::error::{ensure, error};
 use crate::layout::{Pairing, Tile};
-use crate::proto::{Attempt, Flow, FlowSpec, Input, Link, Part, Side, Tables};
+use crate::proto::{Attempt, Flow, FlowSpec, Input, Link, Operation, Side};
 use crate::shared::DriverEvent;
 use crate::{Error, Result, Shipment};
 
@@ -34,11 +34,11 @@ pub struct Channel {
     peer_rank: u32,
     pairing: Arc<Pairing>,
     transport: Transport,
-    flows: HashMap<Attempt, FlowState>,
+    flows: HashMap<Flow, FlowState>,
     /// Flows that may have something to do.
-    runnable: VecDeque<Attempt>,
+    runnable: VecDeque<Flow>,
     /// Flows with a tile that waits for room in the window or in staging.
-    blocked: VecDeque<Attempt>,
+    blocked: VecDeque<Flow>,
     chunks: HashMap<JobId, Chunk>,
     bytes_in_flight: u64,
     /// Chunks not yet given to the carrier. They go in order, since a socket cannot skip one.
@@ -96,7 +96,9 @@ impl Channel {
     }
 
     pub fn carries(&self, attempt: Attempt) -> bool {
-        self.chunks.values().any(|chunk| chunk.owner == Some(attempt) && chunk.is_with_carrier())
+        self.chunks.values().any(|chunk| {
+            chunk.owner.is_some_and(|it| it.attempt == attempt) && chunk.is_with_carrier()
+        })
     }
 
     /// Counts a tick against each chunk that a failed request has left with the carrier, and
@@ -110,47 +112,47 @@ impl Channel {
         })
     }
 
-    pub fn open(&mut self, attempt: Attempt, job: FlowSpec) {
-        self.flows.insert(attempt, FlowState::new(job, self.closed.clone()));
+    pub fn open(&mut self, key: Flow, job: FlowSpec) {
+        self.flows.insert(key, FlowState::new(job, self.closed.clone()));
     }
 
-    pub fn start(&mut self, attempt: Attempt, part: Part, peer_tables: Option<Arc<Tables>>) {
-        if let Some(flow) = self.flows.get_mut(&attempt) {
-            flow.push(part, peer_tables);
-            self.wake(attempt);
+    pub fn start(&mut self, key: Flow, operation: Operation) {
+        if let Some(flow) = self.flows.get_mut(&key) {
+            flow.push(operation);
+            self.wake(key);
         }
     }
 
-    pub fn halt(&mut self, attempt: Attempt) {
-        if let Some(flow) = self.flows.get_mut(&attempt) {
+    pub fn halt(&mut self, key: Flow) {
+        if let Some(flow) = self.flows.get_mut(&key) {
             flow.halted = true;
-            self.fail(attempt, &error!(Cancelled, "the request has failed"));
+            self.fail(key, &error!(Cancelled, "the request has failed"));
         }
     }
 
     pub fn close(&mut self, error: &Error) {
         self.closed = Some(error.clone());
-        for attempt in self.flows.keys().copied().collect::<Vec<_>>() {
-            self.fail(attempt, error);
+        for key in self.flows.keys().copied().collect::<Vec<_>>() {
+            self.fail(key, error);
         }
         if let Some(carrier) = carrier(&mut self.transport) {
             carrier.sever();
         }
     }
 
-    fn wake(&mut self, attempt: Attempt) {
-        if let Some(flow) = self.flows.get_mut(&attempt)
+    fn wake(&mut self, key: Flow) {
+        if let Some(flow) = self.flows.get_mut(&key)
             && !std::mem::replace(&mut flow.runnable, true)
         {
-            self.runnable.push_back(attempt);
+            self.runnable.push_back(key);
         }
     }
 
     /// Starts nothing more for a flow, and disowns each chunk that can be kept off its blocks.
-    fn fail(&mut self, attempt: Attempt, error: &Error) {
-        let Some(flow) = self.flows.get_mut(&attempt) else { return };
+    fn fail(&mut self, key: Flow, error: &Error) {
+        let Some(flow) = self.flows.get_mut(&key) else { return };
         flow.fail(error);
-        for (&job, chunk) in self.chunks.iter_mut().filter(|(_, it)| it.owner == Some(attempt)) {
+        for (&job, chunk) in self.chunks.iter_mut().filter(|(_, it)| it.owner == Some(key)) {
             chunk.skip_the_rest();
             let let_go = chunk.is_with_carrier()
                 && carrier(&mut self.transport).is_some_and(|it| it.let_go(job));
@@ -159,16 +161,14 @@ impl Channel {
                 flow.chunks -= 1;
             }
         }
-        self.discard_arrivals(attempt);
-        self.wake(attempt);
+        self.discard_arrivals(key);
+        self.wake(key);
     }
 
-    fn discard_arrivals(&mut self, attempt: Attempt) {
-        if let Some((flow, carrier)) =
-            self.flows.get_mut(&attempt).zip(carrier(&mut self.transport))
-        {
+    fn discard_arrivals(&mut self, key: Flow) {
+        if let Some((flow, carrier)) = self.flows.get_mut(&key).zip(carrier(&mut self.transport)) {
             for index in std::mem::take(&mut flow.arrivals).into_keys() {
-                carrier.discard(Label { attempt, index });
+                carrier.discard(Label { attempt: key.label, index });
             }
         }
     }
@@ -178,9 +178,9 @@ impl Channel {
         let heard = self.hear_carrier(shared);
         let mut busy = false;
         for _ in 0..TURN_BUDGET {
-            if let Some(attempt) = self.runnable.pop_front() {
-                self.flows.entry(attempt).and_modify(|flow| flow.runnable = false);
-                self.advance(attempt, shared);
+            if let Some(key) = self.runnable.pop_front() {
+                self.flows.entry(key).and_modify(|flow| flow.runnable = false);
+                self.advance(key, shared);
             } else if !self.start_blocked(shared) {
                 break;
             }
@@ -212,13 +212,14 @@ impl Channel {
     }
 
     fn arrived(&mut self, label: Label, bytes: u64) -> Result<()> {
-        let flow = self.flows.get_mut(&label.attempt);
+        let key = Flow::of_receive(label.attempt, self.link);
+        let flow = self.flows.get_mut(&key);
         match flow.filter(|flow| self.side == Side::Gen && !flow.has_failed()) {
             Some(flow) => {
                 let fresh = label.index >= flow.next_chunk
                     && flow.arrivals.insert(label.index, bytes).is_none();
                 ensure!(fresh, Protocol, "a chunk came twice");
-                self.wake(label.attempt);
+                self.wake(key);
             }
             None => {
                 carrier(&mut self.transport).into_iter().for_each(|carrier| carrier.discard(label))
@@ -228,12 +229,12 @@ impl Channel {
     }
 
     /// Ends a flow's operation if it can, or else queues the flow's next tile.
-    fn advance(&mut self, attempt: Attempt, shared: &mut MoverShared) {
-        let Some(flow) = self.flows.get_mut(&attempt) else { return };
+    fn advance(&mut self, key: Flow, shared: &mut MoverShared) {
+        let Some(flow) = self.flows.get_mut(&key) else { return };
         let has_steps = self.side == Side::Gen || self.link.streamed || self.transport.checksums;
         let tile_bytes = has_steps.then_some(self.transport.tile_bytes);
         match flow.next(&self.pairing, self.side, self.link.streamed, tile_bytes) {
-            FlowAction::Nothing if flow.is_over() => drop(self.flows.remove(&attempt)),
+            FlowAction::Nothing if flow.is_over() => drop(self.flows.remove(&key)),
             FlowAction::Nothing => {}
             FlowAction::Tile(tile) => {
                 flow.put_back = Some(tile);
@@ -241,24 +242,23 @@ impl Channel {
                     && self.link.streamed
                     && !flow.arrivals.contains_key(&flow.next_chunk);
                 if !awaits_peer && !std::mem::replace(&mut flow.blocked, true) {
-                    self.blocked.push_back(attempt);
+                    self.blocked.push_back(key);
                 }
             }
             FlowAction::Ended { index, result, last } => {
                 let (whole, bytes) = (last && result.is_ok(), flow.bytes);
                 if let Some(backend) = self.transport.backend.filter(|_| whole && bytes > 0) {
                     shared.reports.push(DriverEvent::Moved(
-                        attempt,
+                        key.attempt,
                         Shipment { rank: self.peer_rank, backend, bytes },
                     ));
                 }
-                let flow = Flow { attempt, link: self.link };
-                shared.reports.push(DriverEvent::Input(Input::Ended { flow, index, result }));
+                shared.reports.push(DriverEvent::Input(Input::Ended { flow: key, index, result }));
                 if whole {
-                    self.discard_arrivals(attempt);
-                    self.flows.remove(&attempt);
+                    self.discard_arrivals(key);
+                    self.flows.remove(&key);
                 } else {
-                    self.wake(attempt);
+                    self.wake(key);
                 }
             }
         }
@@ -268,28 +268,28 @@ impl Channel {
     fn start_blocked(&mut self, shared: &mut MoverShared) -> bool {
         let has_room =
             self.chunks.len() < MAX_CHUNKS && self.bytes_in_flight < self.transport.window();
-        let Some(&attempt) = self.blocked.front().filter(|_| has_room) else { return false };
-        let flow = self.flows.get_mut(&attempt).filter(|flow| !flow.has_failed());
+        let Some(&key) = self.blocked.front().filter(|_| has_room) else { return false };
+        let flow = self.flows.get_mut(&key).filter(|flow| !flow.has_failed());
         if let Some(tile) = flow.and_then(|flow| flow.put_back.take())
-            && !self.launch(attempt, tile, shared)
+            && !self.launch(key, tile, shared)
         {
             return false;
         }
         self.blocked.pop_front();
-        self.flows.entry(attempt).and_modify(|flow| flow.blocked = false);
-        self.wake(attempt);
+        self.flows.entry(key).and_modify(|flow| flow.blocked = false);
+        self.wake(key);
         true
     }
 
     /// Returns false if the tile must wait for staging memory.
-    fn launch(&mut self, attempt: Attempt, tile: Tile, shared: &mut MoverShared) -> bool {
-        let Some(flow) = self.flows.get_mut(&attempt) else { return true };
-        let label = Label { attempt: flow.label(), index: flow.next_chunk };
+    fn launch(&mut self, key: Flow, tile: Tile, shared: &mut MoverShared) -> bool {
+        let Some(flow) = self.flows.get_mut(&key) else { return true };
+        let label = Label { attempt: key.label, index: flow.next_chunk };
         if flow.arrivals.get(&label.index).is_some_and(|&bytes| bytes != tile.bytes()) {
-            self.fail(attempt, &error!(Protocol, "a chunk's size is not the plan's"));
+            self.fail(key, &error!(Protocol, "a chunk's size is not the plan's"));
             return true;
         }
-        let chunk = match Chunk::new(attempt, label, tile, self.side, &self.transport) {
+        let chunk = match Chunk::new(key, label, tile, self.side, &self.transport) {
             Ok(chunk) => chunk,
             Err(tile) => {
                 flow.put_back = Some(tile);
@@ -356,10 +356,10 @@ impl Channel {
         let Some(chunk) = self.chunks.get_mut(&job) else { return };
         chunk.running = None;
         match (chunk.owner, result) {
-            (Some(attempt), Ok(digest)) => {
-                self.flows.entry(attempt).and_modify(|flow| flow.add_digest(digest));
+            (Some(key), Ok(digest)) => {
+                self.flows.entry(key).and_modify(|flow| flow.add_digest(digest));
             }
-            (Some(attempt), Err(error)) => self.fail(attempt, &error),
+            (Some(key), Err(error)) => self.fail(key, &error),
             (None, _) => {}
         }
         self.run_next_step(job, shared);
@@ -368,9 +368,9 @@ impl Channel {
     fn retire(&mut self, job: JobId) {
         let Some(chunk) = self.chunks.remove(&job) else { return };
         self.bytes_in_flight -= chunk.bytes;
-        if let Some(attempt) = chunk.owner {
-            self.flows.entry(attempt).and_modify(|flow| flow.chunks -= 1);
-            self.wake(attempt);
+        if let Some(key) = chunk.owner {
+            self.flows.entry(key).and_modify(|flow| flow.chunks -= 1);
+            self.wake(key);
         }
     }
 }

@@ -4,7 +4,7 @@ use crate::backend::staging::Staged;
 use crate::backend::{Label, Pieces, Task};
 use crate::driver::backends::{Transport, TransportKind};
 use crate::layout::{End, Tile};
-use crate::proto::{Attempt, Side};
+use crate::proto::{Flow, Side};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ChunkStep {
@@ -14,8 +14,8 @@ pub enum ChunkStep {
 }
 
 pub struct Chunk {
-    /// The local request, until the chunk is known to touch its blocks no more.
-    pub owner: Option<Attempt>,
+    /// Its flow, until the chunk is known to touch the request's blocks no more.
+    pub owner: Option<Flow>,
     pub label: Label,
     pub tile: Tile,
     pub bytes: u64,
@@ -31,7 +31,7 @@ pub struct Chunk {
 impl Chunk {
     /// Hands the tile back if it needs staging memory and none is free.
     pub fn new(
-        owner: Attempt,
+        owner: Flow,
         label: Label,
         mut tile: Tile,
         side: Side,

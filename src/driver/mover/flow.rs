@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use crate::layout::{Pairing, Plan, Tile, Tiles};
-use crate::proto::{Attempt, FlowSpec, Part, Side, Tables};
+use crate::proto::{FlowSpec, Operation, Part, Side, Tables};
 use crate::{Error, Result};
 
 /// Bounds the time that planning one operation takes.
@@ -24,8 +24,10 @@ pub enum FlowAction {
 }
 
 pub struct FlowState {
-    job: FlowSpec,
-    peer_tables: Option<Arc<Tables>>,
+    spec: FlowSpec,
+    /// Ctx's newest tables, until the plan has them.
+    source: Option<Arc<Tables>>,
+    send_tokens: u32,
     plan: Option<Plan>,
     /// The operations that have not ended. The first is running if there are `tiles`.
     parts: VecDeque<Part>,
@@ -49,10 +51,11 @@ pub struct FlowState {
 }
 
 impl FlowState {
-    pub fn new(job: FlowSpec, error: Option<Error>) -> Self {
+    pub fn new(spec: FlowSpec, error: Option<Error>) -> Self {
         Self {
-            job,
-            peer_tables: None,
+            spec,
+            source: None,
+            send_tokens: 0,
             plan: None,
             parts: VecDeque::new(),
             index: 0,
@@ -70,13 +73,10 @@ impl FlowState {
         }
     }
 
-    pub fn label(&self) -> Attempt {
-        self.job.label
-    }
-
-    pub fn push(&mut self, part: Part, peer_tables: Option<Arc<Tables>>) {
+    pub fn push(&mut self, Operation { part, send_tokens, source }: Operation) {
         self.parts.push_back(part);
-        self.peer_tables = self.peer_tables.take().or(peer_tables);
+        self.send_tokens = send_tokens;
+        self.source = source.or(self.source.take());
     }
 
     pub fn fail(&mut self, error: &Error) {
@@ -132,14 +132,18 @@ impl FlowState {
 
     fn plan(&mut self, pairing: &Arc<Pairing>, side: Side, parts: usize) -> Result<Tiles> {
         let plan = match &mut self.plan {
-            Some(plan) => plan,
+            Some(plan) => {
+                self.source.take().map_or(Ok(()), |source| plan.update_source(source))?;
+                plan
+            }
             none => {
-                let (ours, theirs) = (Some(self.job.tables.clone()), self.peer_tables.take());
-                let (src, dst) = if side == Side::Ctx { (ours, theirs) } else { (theirs, ours) };
+                let (ours, source) = (Some(self.spec.tables.clone()), self.source.take());
+                let (src, dst) =
+                    if side == Side::Ctx { (source.or(ours), None) } else { (source, ours) };
                 none.insert(Plan::new(
                     pairing.clone(),
-                    self.job.want.clone(),
-                    self.job.want.tokens,
+                    self.spec.want.clone(),
+                    self.send_tokens,
                     src,
                     dst,
                 )?)

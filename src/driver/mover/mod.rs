@@ -7,12 +7,11 @@ mod flow;
 mod tests;
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::Arc;
 
 pub use self::channel::Channel;
 use self::channel::MoverShared;
 use crate::backend::{Copier, JobId};
-use crate::proto::{Attempt, Flow, FlowSpec, Part, Tables};
+use crate::proto::{Attempt, Flow, FlowSpec, Operation};
 use crate::shared::DriverEvent;
 use crate::{Error, Result};
 
@@ -40,15 +39,15 @@ impl Mover {
     }
 
     pub fn open(&mut self, flow: Flow, job: FlowSpec) {
-        self.with(flow.link.id, |channel, _| channel.open(flow.attempt, job));
+        self.with(flow.link.id, |channel, _| channel.open(flow, job));
     }
 
-    pub fn start(&mut self, flow: Flow, part: Part, peer_tables: Option<Arc<Tables>>) {
-        self.with(flow.link.id, |channel, _| channel.start(flow.attempt, part, peer_tables));
+    pub fn start(&mut self, flow: Flow, operation: Operation) {
+        self.with(flow.link.id, |channel, _| channel.start(flow, operation));
     }
 
     pub fn halt(&mut self, flow: Flow) {
-        self.with(flow.link.id, |channel, _| channel.halt(flow.attempt));
+        self.with(flow.link.id, |channel, _| channel.halt(flow));
     }
 
     fn with(&mut self, link: u64, act: impl FnOnce(&mut Channel, &mut MoverShared)) {

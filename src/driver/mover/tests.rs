@@ -9,7 +9,7 @@ use crate::backend::{Carrier, CarrierEvent, JobId, Label, Pieces};
 use crate::driver::backends::{Transport, TransportKind};
 use crate::error::error;
 use crate::layout::{Pairing, route};
-use crate::proto::{Attempt, Flow, FlowSpec, Part};
+use crate::proto::{Attempt, Flow, FlowSpec, Operation, Part};
 use crate::{Element, Geometry, Memory, Paging, Pool, Result, Shard, Side};
 
 /// Ends no job until it is severed.
@@ -69,18 +69,14 @@ fn a_staged_chunk_that_outlives_its_request_ages_until_its_link_is_closed() -> R
         pairing,
         Transport { kind, tile_bytes: 256, ..Transport::IDLE },
     );
-    let (flow, tables) = (Flow { attempt: Attempt(1), link: channel.link() }, &blocks.0.tables);
-    let job = FlowSpec {
-        label: Attempt(1),
-        want: Arc::new(layout.want(4, tables)),
-        tables: tables.clone(),
-    };
+    let (flow, tables) = (Flow::of_receive(Attempt(1), channel.link()), &blocks.0.tables);
+    let job = FlowSpec { want: Arc::new(layout.want(4, tables)), tables: tables.clone() };
     let settle = |mover: &mut Mover| while mover.pump(&mut Vec::new(), &mut Vec::new()) {};
 
     let mut mover = Mover::new(Box::new(HostCopier::new(std::task::Waker::noop().clone())));
     mover.add(channel);
     mover.open(flow, job);
-    mover.start(flow, Part::ALL, None);
+    mover.start(flow, Operation { part: Part::ALL, send_tokens: 4, source: None });
     settle(&mut mover);
     assert_eq!(mover.age_strays(7), 0, "an open request has its own deadline");
 

@@ -1,21 +1,26 @@
 //! The session table: it admits requests, routes each input to its session, and retires sessions.
 
 mod ctx;
+mod ctx_holds;
+mod gen_tickets;
+mod quiet;
 mod rulings;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::closing::BusyLease;
+use self::ctx_holds::HoldKey;
+use self::gen_tickets::Tickets;
+use super::busy::BusyLease;
 use super::history::History;
 use super::io::Outputs;
 use super::parked::Parked;
-use super::receive::{Gated, ReceiveSpec, decline};
+use super::receive::{Gated, ReceiveSpec};
 use super::send::{Offering, SendData};
 use super::session::{Phase, Session, Transition};
 use super::{
-    Attempt, Effect, Flow, Input, Interest, Link, Output, Patience, Progress, RankId, RequestId,
-    Side, Stage, Submission, Ticket, TicketEpoch, Timer, ToGen,
+    Attempt, CtxTeam, Direction, Effect, Input, Interest, Link, Output, Patience, Progress, RankId,
+    ReceiveName, RequestId, Side, Stage, Submission, Ticket, TicketEpoch, Timer, ToGen,
 };
 use crate::error::{ensure, error};
 use crate::{Cause, Error};
@@ -24,15 +29,19 @@ use crate::{Cause, Error};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct CoreConfig {
     pub rank_id: RankId,
+    /// The team's ranks do not vote, and ctx never takes an id twice (R26).
+    pub independent: bool,
     /// Open requests, both sides together.
     pub max_requests: usize,
     /// Asks from one link that wait for their send.
     pub max_parked: usize,
+    /// Holds that this rank makes, and holds that it grants.
+    pub max_holds: usize,
     /// Ended sends that are remembered, to tell stale tickets.
     pub history: usize,
 }
 
-/// One rank's protocol state.
+/// One rank's requests and holds.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Core<R> {
     config: CoreConfig,
@@ -42,6 +51,8 @@ pub struct Core<R> {
     /// The sessions that have a vote, so that a ballot costs nothing for the others.
     closing: BTreeSet<Attempt>,
     parked: Parked,
+    granted_holds: BTreeMap<HoldKey, Option<TicketEpoch>>,
+    tickets: Tickets,
     history: History,
     quarantine: BTreeMap<Attempt, BusyLease<R>>,
     stopped: Option<Error>,
@@ -56,6 +67,8 @@ impl<R> Core<R> {
             by_id: BTreeMap::new(),
             closing: BTreeSet::new(),
             parked: Parked::new(config.max_parked),
+            granted_holds: BTreeMap::new(),
+            tickets: Tickets::default(),
             history: History::new(config.history),
             quarantine: BTreeMap::new(),
             stopped: None,
@@ -69,19 +82,22 @@ impl<R> Core<R> {
         lease: R,
         out: &mut Vec<Output<R>>,
     ) -> Result<Attempt, (Error, R)> {
-        let (side, id) = submission.key();
+        let (side, Submission { id, tables, awaits, direction }) = (submission.side(), submission);
         if let Err(refusal) = self.check_admission(side, id) {
             return Err((refusal, lease));
         }
-        let attempt = self.enter(side, id, out);
-        let phase = match submission {
-            Submission::Send { tokens, tables, .. } => {
-                let data = SendData { tokens, tables, aux: None };
-                Phase::Offering(Offering::new(lease, attempt, self.history.fresh_from(id), data))
+        let (attempt, lease) = (self.enter(side, id, out), BusyLease::new(lease, awaits));
+        let phase = match direction {
+            Direction::Send { tokens, receivers } => {
+                let (born, data) =
+                    (self.history.fresh_from(id), SendData { tokens, tables, aux: None });
+                Phase::Offering(Offering::new(lease, attempt, born, data, receivers))
             }
-            Submission::Receive { ticket, want, tables } => {
-                let spec =
-                    ReceiveSpec { attempt, rank_id: self.config.rank_id, ticket, want, tables };
+            Direction::Receive { ticket, want, prefix } => {
+                self.tickets.open_receive(attempt, ticket.clone());
+                let (rank_id, name) =
+                    (self.config.rank_id, ReceiveName { id, retry: self.history.retries(id) });
+                let spec = ReceiveSpec { attempt, rank_id, name, ticket, want, prefix, tables };
                 Phase::Gated(Gated::new(lease, spec))
             }
         };
@@ -94,34 +110,35 @@ impl<R> Core<R> {
 
     pub fn step(&mut self, input: Input, out: &mut Vec<Output<R>>) -> Effect {
         match input {
+            Input::Await(attempt) => self.await_event(attempt),
+            Input::Fired(attempt) => self.event_fired(attempt, out),
+            Input::AddBlocks { attempt, tables } => {
+                self.offering(attempt, out, |state, out| state.add_blocks(tables, out))
+            }
             Input::Ready { attempt, part, aux } => {
                 self.offering(attempt, out, |state, out| state.ready(part, aux, out))
             }
             Input::Writable(attempt) => self.transition(attempt, out, |phase, out| match phase {
-                Phase::Gated(state) => (Phase::Locating(state.writable(out)), Effect::Applied),
+                Phase::Gated(state) => state.writable(out),
                 other => (other, Effect::Stale),
             }),
-            Input::Located { attempt, team } => {
-                self.transition(attempt, out, |phase, out| match phase {
-                    Phase::Locating(state) => (state.located(team.links, out), Effect::Applied),
-                    other => (other, Effect::Stale),
-                })
+            Input::Located { attempt, team } => self.located(attempt, team, out),
+            Input::Fail { attempt, error } if self.tickets.is_hold(attempt) => {
+                self.end_hold(attempt, Some(error), out)
             }
             Input::Fail { attempt, error } => self.fail(attempt, error, out),
             Input::Abandon(attempt) => self.abandon(attempt, out),
             Input::Reject(id) => self.reject(id, out),
-            Input::Decline(ticket) => {
-                let reason = Error::new(Cause::Declined, "gen declined the ticket");
-                out.push(decline(ticket, self.config.rank_id, reason));
+            Input::Decline(ticket, id) => {
+                self.decline(ticket, id, out);
                 Effect::Applied
             }
+            Input::EndHold(attempt) => self.end_hold(attempt, None, out),
             Input::FromGen(link, message) => self.handle_gen(link, message, out),
             Input::FromCtx(link, message) => self.handle_ctx(link, message, out),
             Input::LinkDown(link, error) => self.link_down(link, &error, out),
-            Input::Ended { flow, index, result } => self.ended(flow, index, result, out),
-            Input::Expired(Timer::Deadline(attempt)) => self.deadline(attempt, out),
-            Input::Expired(Timer::Drain(attempt)) => self.give_up_draining(attempt, out),
-            Input::Expired(Timer::Forget(id, link)) => applied_if(self.parked.forget(id, link)),
+            Input::Ended { flow, index, result } => self.operation_ended(flow, index, result, out),
+            Input::Expired(timer) => self.expired(timer, out),
             Input::Tally(ballots) => self.tally(&ballots, out),
             Input::Stop(error) => self.stop(error, out),
         }
@@ -129,13 +146,28 @@ impl<R> Core<R> {
 
     /// A ticket for the open send of this id, or else for the next.
     pub fn ticket(&self, address: Arc<str>, id: RequestId) -> Ticket {
-        let epoch =
-            TicketEpoch { instance: self.config.rank_id.instance, stamp: self.history.stamp() };
+        // Independent ranks end sends in different orders, so they share no stamp.
+        let stamp =
+            if self.config.independent { TicketEpoch::UNSTAMPED } else { self.history.stamp() };
+        let epoch = TicketEpoch { instance: self.config.rank_id.instance, stamp };
         Ticket { address, id, epoch: Some(epoch) }
+    }
+
+    pub fn rank_id(&self) -> RankId {
+        self.config.rank_id
+    }
+
+    /// Whether requests wait for a round to get their final state.
+    pub fn votes(&self) -> bool {
+        self.config.rank_id.size > 1 && !self.config.independent && self.stopped.is_none()
     }
 
     pub fn attempt(&self, side: Side, id: RequestId) -> Option<Attempt> {
         self.by_id.get(&(side, id)).copied()
+    }
+
+    pub fn side(&self, attempt: Attempt) -> Option<Side> {
+        self.sessions.get(&attempt).map(|session| session.side)
     }
 
     pub fn stage(&self, attempt: Attempt) -> Option<Stage> {
@@ -146,13 +178,20 @@ impl<R> Core<R> {
         self.sessions.iter().map(|(&attempt, session)| session.progress(attempt))
     }
 
-    pub fn quarantined(&self) -> impl Iterator<Item = &R> {
-        self.quarantine.values().map(BusyLease::lease)
+    /// The requests that have a vote and no ruling.
+    pub fn closing(&self) -> &BTreeSet<Attempt> {
+        &self.closing
     }
 
-    /// How many requests have a vote and no ruling.
-    pub fn closing(&self) -> usize {
-        self.closing.len()
+    /// How many holds this rank has made, and how many it has granted, that have not ended.
+    pub fn holds(&self) -> (usize, usize) {
+        (self.tickets.holds(), self.granted_holds.len())
+    }
+
+    /// For the check that a team's ranks remember the same.
+    #[cfg(any(test, feature = "internals"))]
+    pub fn history(&self) -> &History {
+        &self.history
     }
 
     /// How many asks and declines wait for a send.
@@ -164,7 +203,8 @@ impl<R> Core<R> {
     #[cfg(any(test, feature = "internals"))]
     pub fn rows(&self) -> usize {
         let requests = self.sessions.len() + self.by_id.len() + self.closing.len();
-        requests + self.quarantine.len() + self.parked.rows()
+        let holds = self.granted_holds.len() + self.tickets.rows();
+        requests + holds + self.quarantine.len() + self.parked.rows()
     }
 
     pub fn interest(&self, id: RequestId) -> Interest {
@@ -184,14 +224,23 @@ impl<R> Core<R> {
             RankLate,
             "request {id} ended before every rank had submitted it; use a new id"
         );
+        ensure!(
+            !(self.config.independent && side == Side::Ctx && self.history.remembers(id)),
+            DuplicateId,
+            "request {id} has ended, and independent ranks never send an id twice"
+        );
         let limit = self.config.max_requests;
         ensure!(self.sessions.len() < limit, Busy, "{limit} requests are open (max_requests)");
         Ok(())
     }
 
-    fn enter(&mut self, side: Side, id: RequestId, out: &mut Outputs<R>) -> Attempt {
+    fn next_attempt(&mut self) -> Attempt {
         self.attempts += 1;
-        let attempt = Attempt(self.attempts);
+        Attempt(self.attempts)
+    }
+
+    fn enter(&mut self, side: Side, id: RequestId, out: &mut Outputs<R>) -> Attempt {
+        let attempt = self.next_attempt();
         self.by_id.insert((side, id), attempt);
         out.push(Output::Arm(Timer::Deadline(attempt)));
         attempt
@@ -222,20 +271,46 @@ impl<R> Core<R> {
         })
     }
 
+    /// As [`offering`](Self::offering), for the open send of an id.
+    fn offering_of(
+        &mut self,
+        id: RequestId,
+        out: &mut Outputs<R>,
+        run: impl FnOnce(Offering<R>, &mut Outputs<R>) -> Transition<R>,
+    ) -> Effect {
+        self.attempt(Side::Ctx, id).map_or(Effect::Stale, |send| self.offering(send, out, run))
+    }
+
+    /// Puts a session back in the table, or retires it if it has ended and needs no vote.
     fn store(&mut self, attempt: Attempt, mut session: Session<R>, out: &mut Outputs<R>) {
-        if let Phase::Voting(state) = &mut session.phase {
-            if session.abandoned {
-                out.extend(state.lease.take().map(Output::Release));
-            }
-            if self.config.rank_id.size == 1 || self.stopped.is_some() {
-                let error = state.error.take();
-                return self.retire(attempt, session, error, out);
-            }
-        }
         if matches!(session.phase, Phase::Draining(_) | Phase::Voting(_)) {
+            self.end_hold_time(attempt, &mut session, out);
+            if let Phase::Voting(state) = &mut session.phase {
+                if session.abandoned {
+                    out.extend(state.lease.take().map(|lease| Output::Release(attempt, lease)));
+                }
+                if !self.votes() {
+                    let error = state.error.take();
+                    return self.retire(attempt, session, error, out);
+                }
+            }
             self.closing.insert(attempt);
         }
         self.sessions.insert(attempt, session);
+    }
+
+    fn located(&mut self, attempt: Attempt, team: CtxTeam, out: &mut Outputs<R>) -> Effect {
+        if self.tickets.is_hold(attempt) {
+            return self.hold_located(attempt, team, out);
+        }
+        let effect = self.transition(attempt, out, |phase, out| match phase {
+            Phase::Locating(state) => (state.located(team, out), Effect::Applied),
+            other => (other, Effect::Stale),
+        });
+        if effect == Effect::Applied {
+            self.receive_asked(attempt, out);
+        }
+        effect
     }
 
     fn fail(&mut self, attempt: Attempt, error: Error, out: &mut Outputs<R>) -> Effect {
@@ -250,50 +325,51 @@ impl<R> Core<R> {
     }
 
     fn handle_ctx(&mut self, link: Link, message: ToGen, out: &mut Outputs<R>) -> Effect {
-        let attempt = match &message {
-            ToGen::Offer(offer) => offer.attempt,
-            ToGen::Sealed { attempt, .. } | ToGen::Revoke { attempt, .. } => *attempt,
-        };
+        let attempt = message.attempt();
+        if self.tickets.is_hold(attempt) {
+            return self.hold_answered(link, message, out);
+        }
         self.transition(attempt, out, |phase, out| match phase {
             Phase::Pulling(state) => state.handle(link, message, out),
             other => (other, Effect::Stale),
         })
     }
 
-    /// Fails only the requests that still need the link (R4).
+    /// Fails only the requests and holds that still need the link (R4).
     fn link_down(&mut self, link: Link, error: &Error, out: &mut Outputs<R>) -> Effect {
         let had_asks = self.parked.link_down(link);
+        let had_holds =
+            self.drop_granted_holds(link, out) | self.fail_holds(Some(link), error, out);
         let dependants = self.sessions.iter().filter(|(_, session)| session.phase.depends_on(link));
         let dependants: Vec<Attempt> = dependants.map(|(&attempt, _)| attempt).collect();
         for &attempt in &dependants {
-            self.fail(attempt, error.clone(), out);
+            self.transition(attempt, out, |phase, out| phase.link_down(link, error.clone(), out));
         }
-        applied_if(had_asks || !dependants.is_empty())
+        Effect::applied_if(had_asks || had_holds || !dependants.is_empty())
     }
 
-    fn ended(
-        &mut self,
-        flow: Flow,
-        index: u32,
-        result: Result<u64, Error>,
-        out: &mut Outputs<R>,
-    ) -> Effect {
-        let Some(mut held) = self.quarantine.remove(&flow.attempt) else {
-            return self
-                .transition(flow.attempt, out, |phase, out| phase.ended(flow, index, result, out));
-        };
-        let effect = held.end(flow, index, &result);
-        match held.into_quiet() {
-            Ok(lease) => out.push(Output::Release(lease)),
-            Err(held) => drop(self.quarantine.insert(flow.attempt, held)),
+    fn expired(&mut self, timer: Timer, out: &mut Outputs<R>) -> Effect {
+        match timer {
+            Timer::Deadline(attempt) => self.deadline(attempt, out),
+            Timer::Drain(attempt) => self.give_up_draining(attempt, out),
+            Timer::Forget(key) => Effect::applied_if(self.parked.forget(key)),
+            Timer::HoldLimit(attempt) if self.tickets.is_hold(attempt) => {
+                let error =
+                    error!(TimedOut, "the hold has lasted as long as gen allows (max_hold_time)");
+                self.end_hold(attempt, Some(error), out)
+            }
+            Timer::HoldLimit(send) => self.hold_time_is_up(send, out),
         }
-        effect
     }
 
     fn deadline(&mut self, attempt: Attempt, out: &mut Outputs<R>) -> Effect {
         let Some(session) = self.sessions.get_mut(&attempt) else { return Effect::Stale };
+        // The timer starts again when the last hold goes (R28).
+        if matches!(&session.phase, Phase::Offering(state) if state.is_held()) {
+            return Effect::Stale;
+        }
         session.patience = session.patience.max(Patience::Overdue);
-        // Having finished in time is no failure, however late the next poll is (R19).
+        // A request that finished in time does not fail just because the next round is late (R19).
         if session.phase.stage() != Stage::Voting {
             let awaited = session.progress(attempt).describe();
             self.fail(attempt, error!(TimedOut, "the deadline passed, waiting for {awaited}"), out);
@@ -301,26 +377,14 @@ impl<R> Core<R> {
         Effect::Applied
     }
 
-    fn give_up_draining(&mut self, attempt: Attempt, out: &mut Outputs<R>) -> Effect {
-        let mut unquiet = None;
-        let effect = self.transition(attempt, out, |phase, _| match phase {
-            Phase::Draining(state) => {
-                let (voting, held) = state.give_up();
-                unquiet = Some((attempt, held));
-                (Phase::Voting(voting), Effect::Applied)
-            }
-            other => (other, Effect::Stale),
-        });
-        self.quarantine.extend(unquiet);
-        effect
-    }
-
     fn stop(&mut self, error: Error, out: &mut Outputs<R>) -> Effect {
         if self.stopped.is_some() {
             return Effect::Stale;
         }
         self.stopped = Some(error.clone());
-        for id in self.parked.ids() {
+        self.fail_holds(None, &error, out);
+        let held = self.granted_holds.keys().map(|key| key.0);
+        for id in held.chain(self.parked.ids()).collect::<Vec<_>>() {
             self.reconsider_parked(id, out);
         }
         for attempt in self.sessions.keys().copied().collect::<Vec<_>>() {
@@ -328,8 +392,4 @@ impl<R> Core<R> {
         }
         Effect::Applied
     }
-}
-
-fn applied_if(changed: bool) -> Effect {
-    if changed { Effect::Applied } else { Effect::Stale }
 }

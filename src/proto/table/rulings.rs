@@ -16,7 +16,7 @@ impl<R> Core<R> {
 
     pub(super) fn tally(&mut self, ballots: &[Ballot], out: &mut Outputs<R>) -> Effect {
         let cast = ballots.get(self.config.rank_id.rank as usize);
-        let (Some(cast), None) = (cast, &self.stopped) else { return Effect::Stale };
+        let Some(cast) = cast.filter(|_| self.votes()) else { return Effect::Stale };
         let mut listed = std::collections::BTreeSet::new();
         for vote in cast {
             let Some(attempt) = self.attempt(vote.side, vote.id) else { continue };
@@ -45,9 +45,10 @@ impl<R> Core<R> {
             match voted.and_then(|attempt| self.sessions.remove_entry(&attempt)) {
                 Some((attempt, session)) => self.retire(attempt, session, error, out),
                 None => {
-                    // This is the late rank. What it submitted since it voted must fail too.
+                    // The team gave up on this rank. If it has submitted the request since it cast its
+                    // ballot, that fails too.
                     open.zip(error).map(|(attempt, error)| self.fail(attempt, error, out));
-                    self.record_end(side, id, out);
+                    self.record_end(side, id, true, out);
                 }
             }
         }
@@ -70,11 +71,11 @@ impl<R> Core<R> {
         };
         self.by_id.remove(&(side, id));
         self.closing.remove(&attempt);
-        self.record_end(side, id, out);
+        let aux = done.as_ref().map(|done| done.aux.clone());
         let result = match (ruled, own) {
             // Altered ballots cannot complete a request that failed here.
-            (None, Some(own)) => done.ok_or(own),
-            (None, None) => Ok(done.flatten()),
+            (None, Some(own)) => aux.ok_or(own),
+            (None, None) => Ok(aux.flatten()),
             (Some(ruled), Some(own))
                 if ruled.origin() == Origin::Rank(self.config.rank_id.rank) =>
             {
@@ -82,14 +83,24 @@ impl<R> Core<R> {
             }
             (Some(ruled), _) => Err(ruled),
         };
+        done.iter().for_each(|done| done.tell_ctx(attempt, result.as_ref().err(), out));
+        self.record_end(side, id, result.is_err(), out);
+        if side == Side::Gen {
+            self.receive_ended(attempt, id, out);
+        }
         out.push(Output::Disarm(Timer::Deadline(attempt)));
         out.push(Output::Finished(Finished { attempt, side, id, result, lease }));
     }
 
-    fn record_end(&mut self, side: Side, id: RequestId, out: &mut Outputs<R>) {
-        if side == Side::Ctx {
-            self.history.send_ended(id);
-            self.reconsider_parked(id, out);
+    fn record_end(&mut self, side: Side, id: RequestId, failed: bool, out: &mut Outputs<R>) {
+        match side {
+            Side::Ctx => {
+                self.history.send_ended(id);
+                self.reconsider_parked(id, out);
+            }
+            // Independent ranks may differ in their outcomes, so they could not count alike.
+            Side::Gen if self.config.independent => {}
+            Side::Gen => self.history.receive_ended(id, failed),
         }
     }
 }
