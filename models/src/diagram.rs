@@ -16,7 +16,8 @@ pub(crate) fn act(act: Act) -> String {
     let timer = |timer| match timer {
         Timer::Deadline(attempt) => format!("deadline of #{}", attempt.0),
         Timer::Drain(attempt) => format!("drain timer of #{}", attempt.0),
-        Timer::Forget(id, _) => format!("decline timer of id {id}"),
+        Timer::Forget(key) => format!("decline timer of id {}", key.id),
+        Timer::HoldLimit(attempt) => format!("hold limit of #{}", attempt.0),
     };
     let text = match act {
         Act::Gate(attempt) => format!("readiness event of #{}", attempt.0),
@@ -45,6 +46,9 @@ fn to_ctx(message: &ToCtx) -> String {
         ToCtx::Read { attempt, .. } => format!("Read(#{})", attempt.0),
         ToCtx::Withdraw { attempt, .. } => format!("Withdraw(#{})", attempt.0),
         ToCtx::Decline(decline) => format!("Decline(id {})", decline.id),
+        ToCtx::Confirm { attempt, .. } => format!("Confirm(#{})", attempt.0),
+        ToCtx::Hold { id, attempt, .. } => format!("Hold(id {id}, #{})", attempt.0),
+        ToCtx::Release { attempt, .. } => format!("Release(#{})", attempt.0),
     }
 }
 
@@ -60,8 +64,8 @@ fn output(output: &Output<Lease>) -> Option<String> {
     Some(match output {
         Output::ToCtx(_, message) => format!("sends {}", to_ctx(message)),
         Output::ToGen(_, message) => format!("sends {}", to_gen(message)),
-        Output::Start { flow, part: it, .. } => {
-            format!("starts {} on link {}", part(it), flow.link.id)
+        Output::Start(flow, operation) => {
+            format!("starts {} on link {}", part(&operation.part), flow.link.id)
         }
         Output::Halt(flow) => format!("halts link {}", flow.link.id),
         Output::Finished(finished) => {
@@ -70,7 +74,7 @@ fn output(output: &Output<Lease>) -> Option<String> {
             let block = finished.lease.map_or("no block".into(), |it| format!("block {it} back"));
             format!("#{} {state}, {block}", finished.attempt.0)
         }
-        Output::Release(block) => format!("releases block {block}"),
+        Output::Release(_, block) => format!("releases block {block}"),
         Output::Sever(_, error) => format!("severs: {}", error.detail()),
         _ => return None,
     })

@@ -15,7 +15,6 @@ mod action;
 pub mod catalog;
 mod check;
 mod diagram;
-pub mod polls;
 mod property;
 mod rank;
 mod scenario;

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use clap::Parser;
 use kvferry_models::seeded::{self, Seeded};
-use kvferry_models::{Scenario, World, catalog, check, polls, sim};
+use kvferry_models::{Scenario, World, catalog, check, sim};
 use serde_json::json;
 use stateright::Model;
 
@@ -58,14 +58,10 @@ enum Command {
 #[derive(Clone)]
 enum Checkable {
     World(Scenario),
-    Polls,
 }
 
 fn checkable(name: &str) -> Result<Checkable, String> {
-    if name == polls::NAME {
-        return Ok(Checkable::Polls);
-    }
-    model(name).map(Checkable::World).map_err(|names| format!("{names}, {}", polls::NAME))
+    model(name).map(Checkable::World)
 }
 
 fn model(name: &str) -> Result<Scenario, String> {
@@ -79,7 +75,6 @@ fn check_all(models: &[Checkable], json: bool) -> bool {
         let began = Instant::now();
         let (name, bounds, report) = match *model {
             Checkable::World(scenario) => (scenario.name, scenario.to_string(), check(scenario)),
-            Checkable::Polls => (polls::NAME, polls::BOUNDS.into(), polls::check()),
         };
         let (states, exhausted, violations) = (report.states, report.exhausted, report.violations);
         passed &= violations.is_empty();
@@ -135,7 +130,6 @@ fn run(command: Command) -> Result<bool, Box<dyn Error>> {
             if models.is_empty() {
                 let worlds =
                     [catalog::SMALL, catalog::LARGE, if deep { catalog::DEEP } else { &[] }];
-                models.push(Checkable::Polls);
                 models.extend(worlds.concat().into_iter().map(Checkable::World));
             }
             check_all(&models, json)

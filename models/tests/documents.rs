@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use kvferry_models::{Property, catalog, polls, seeded};
+use kvferry_models::{Property, catalog, seeded};
 
 const PROTOCOL: &str = include_str!("../../PROTOCOL.md");
 const VERIFICATION: &str = include_str!("../../docs/verification.md");
@@ -31,7 +31,7 @@ fn rules() -> Vec<(usize, &'static str)> {
 }
 
 fn properties() -> Vec<&'static str> {
-    Property::ALL.iter().map(|it| it.name()).chain([polls::TOGETHER, polls::ON_TIME]).collect()
+    Property::ALL.iter().map(|it| it.name()).collect()
 }
 
 #[test]

@@ -173,9 +173,9 @@ impl Rank {
         let listed = core.open_requests().map(|request| request.attempt);
         // A row in up to three maps for each request, and for each link a quota and its load.
         let parkable = (usize::from(scenario.pairs() + scenario.budget) + 1) * scenario.capacity;
-        let room = 3 * self.open.len() + core.quarantined().count() + 2 * core.parked();
+        let room = 5 * self.open.len() + core.quarantined().count() + 2 * core.parked();
         let armed = |timer: &Timer| match timer {
-            Timer::Deadline(attempt) => self.open.contains_key(attempt),
+            Timer::Deadline(attempt) | Timer::HoldLimit(attempt) => self.open.contains_key(attempt),
             Timer::Drain(attempt) => core.stage(*attempt) == Some(Stage::Draining),
             Timer::Forget(..) => core.parked() > 0,
         };
@@ -205,7 +205,7 @@ impl Rank {
         let mut inputs = Vec::new();
         for attempt in (1..=self.attempts + 1).map(Attempt) {
             for &link in &links {
-                let flow = Flow { attempt, link };
+                let flow = Flow::of_receive(attempt, link);
                 let engine = self.engines.get(&flow);
                 let due = engine.filter(|it| !it.running.is_empty()).map(|it| it.ended);
                 for index in (0..=scenario.parts.into()).filter(|&index| Some(index) != due) {
@@ -213,10 +213,10 @@ impl Rank {
                     inputs.push(Input::Ended { flow, index, result });
                 }
                 if !self.is_live(attempt) {
-                    let offer = Offer { attempt, part: Part::ALL, tables: None, aux: None };
+                    let offer = Offer::new(attempt, Part::ALL);
                     let frames = [
                         ToGen::Offer(offer),
-                        ToGen::Sealed { attempt, digest: 0 },
+                        ToGen::Sealed { attempt, seal: Default::default() },
                         ToGen::Revoke { attempt, reason: error.clone() },
                     ];
                     inputs.extend(frames.map(|frame| Input::FromCtx(link, frame)));

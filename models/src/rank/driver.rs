@@ -1,7 +1,7 @@
 //! Calls the core and carries out its outputs, checking each against ghost memory.
 
 use kvferry::internals::proto::{
-    Attempt, Effect, Finished, Input, Link, Output, Part, Stage, Submission, Tables,
+    Attempt, Effect, Finished, Input, Link, Operation, Output, Part, Stage, Submission, Tables,
 };
 use kvferry::{Cause, Error, Side};
 
@@ -113,7 +113,7 @@ impl Turn<'_> {
             Output::ToGen(link, message) => self.send(link, Frame::ToGen(message)),
             Output::Open(flow, job) => {
                 let engine = Engine {
-                    label: job.label,
+                    label: flow.label,
                     block: only_block(&job.tables),
                     source: None,
                     mark: 0,
@@ -126,7 +126,7 @@ impl Turn<'_> {
                 let fresh = rank.engines.insert(flow, engine).is_none();
                 self.require(fresh, Property::Orderly);
             }
-            Output::Start { flow, part, peer_tables } => {
+            Output::Start(flow, Operation { part, source: peer_tables, .. }) => {
                 let Some(engine) = rank.engines.get_mut(&flow).filter(|it| !it.halted) else {
                     return self.require(false, Property::Orderly);
                 };
@@ -154,13 +154,15 @@ impl Turn<'_> {
             }
             Output::Disarm(timer) => rank.timers.retain(|&armed| armed != timer),
             Output::Finished(finished) => self.finish(finished),
-            Output::Release(block) => {
+            Output::Release(_, block) => {
                 let holder = rank.blocks[usize::from(block)].holder;
                 let waiter = holder.and_then(|attempt| rank.open.get_mut(&attempt));
                 waiter.into_iter().for_each(|open| open.block = None);
                 self.release(block);
             }
-            Output::Sever(..) => self.require(false, Property::Orderly),
+            Output::HoldEnded(..) | Output::Warn(..) | Output::Forgotten(_) | Output::Sever(..) => {
+                self.require(false, Property::Orderly)
+            }
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use kvferry::internals::proto::{Attempt, Call, Flow, Input, Part, Submission, Timer, Want};
+use kvferry::internals::proto::{Attempt, Flow, Input, Part, Submission, Timer, Want, ended_by};
 use kvferry::{Aux, Cause, Error, Side, Ticket};
 
 use super::{Cells, Emitted, Frame, Gathered, MOST, Open, Outcome, Rank, Round, Turn};
@@ -92,7 +92,7 @@ impl Turn<'_> {
                 });
             }
             Event::Chunk { link, label, cells } => {
-                let flow = Flow { attempt: label, link: self.scenario.link(link) };
+                let flow = Flow::of_receive(label, self.scenario.link(link));
                 if let Some(engine) = self.rank.engines.get_mut(&flow) {
                     engine.chunks.push_back(cells);
                 }
@@ -159,10 +159,10 @@ impl Turn<'_> {
         let block = self.rank.free_block().expect("a block is free");
         let tables = Arc::new(vec![vec![Some(block.into())]]);
         let submission = match self.side() {
-            Side::Ctx => Submission::Send { id, tokens: 1, tables },
+            Side::Ctx => Submission::send(id, 1, tables),
             Side::Gen => {
                 let want = Arc::new(Want { tokens: 1, ranges: vec![Vec::from([0..1; 1])] });
-                Submission::Receive { ticket: self.ticket(ticket, id), want, tables }
+                Submission::receive(self.ticket(ticket, id), want, tables)
             }
         };
         self.admit(request, Some((submission, block)), id);
@@ -174,7 +174,7 @@ impl Turn<'_> {
             Side::Ctx => self.admit(request, None, id),
             Side::Gen => {
                 self.rank.outcomes[usize::from(request)] = Some(Outcome::Failed);
-                self.step(Input::Decline(self.ticket(ticket, id)));
+                self.step(Input::Decline(self.ticket(ticket, id), id));
             }
         }
     }
@@ -240,7 +240,7 @@ impl Turn<'_> {
         let team = self.scenario.team(self.rank.index);
         let ballots = gathered[..team.len()].iter().map(|&it| self.values.ballots[it].clone());
         let ballots: Vec<_> = ballots.collect();
-        let ruled = Call::ruled(&ballots, self.side()) as usize;
+        let ruled = ended_by(&ballots, self.side()) as usize;
         let unanimous = ballots.iter().all(|ballot| ballot.len() == ballots[0].len());
         let before = self.rank.open.len();
         self.rank.round = None;

@@ -124,7 +124,9 @@ impl Rank {
         let setup = CoreConfig {
             rank_id,
             max_requests: usize::from(scenario.blocks) + 1,
+            independent: false,
             max_parked: scenario.capacity,
+            max_holds: scenario.capacity,
             history: scenario.capacity,
         };
         Self {

@@ -3,7 +3,6 @@
 
 use super::Seeded;
 use crate::Property::*;
-use crate::polls;
 
 /// Every seeded fault.
 pub const FAULTS: &[Seeded] = &[
@@ -190,23 +189,5 @@ pub const FAULTS: &[Seeded] = &[
                 return Effect::Applied;
             } $old",
         ]],
-    },
-    Seeded {
-        name: "poll-ends-without-a-waiting-rank",
-        model: polls::NAME,
-        breaks: polls::TOGETHER,
-        edits: &[["vote.rs", "Self::Wait => None", "Self::Wait => $on.then_some(false)"]],
-    },
-    Seeded {
-        name: "poll-ignores-its-bound",
-        model: polls::NAME,
-        breaks: polls::ON_TIME,
-        edits: &[["vote.rs", "expired || short", "!$on && $old"]],
-    },
-    Seeded {
-        name: "poll-counts-unended-requests",
-        model: polls::NAME,
-        breaks: polls::ON_TIME,
-        edits: &[["vote.rs", "!matches!(ruling, Ruling::Doomed(_))", "$on || $old"]],
     },
 ];

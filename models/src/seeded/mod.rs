@@ -25,7 +25,7 @@ pub struct Seeded {
     pub model: &'static str,
     /// The property that fails.
     pub breaks: &'static str,
-    edits: &'static [[&'static str; 3]],
+    pub(crate) edits: &'static [[&'static str; 3]],
 }
 
 const SWITCH: &str = r#"

@@ -88,7 +88,8 @@ impl Simulation {
 
     fn begin(&mut self, side: usize, lane: usize, request: Request) {
         if side == 1 && self.strikes(20) {
-            let decline = || Event::Step(Input::Decline(request.ticket.clone()));
+            let decline =
+                || Event::Step(Input::Decline(request.ticket.clone(), request.ticket.id()));
             team(side).for_each(|rank| self.soon(rank, decline()));
             return *self.summary.failed.entry(Cause::Declined.name()).or_default() += 1;
         }
@@ -114,10 +115,10 @@ impl Simulation {
         require(untouched, "a block was written after its release")?;
         let tables = Arc::new(vec![table.clone()]);
         let submission = if on_ctx {
-            Submission::Send { id: ticket.id(), tokens, tables }
+            Submission::send(ticket.id(), tokens, tables)
         } else {
             let want = Want { tokens, ranges: vec![std::iter::once(first..tokens).collect()] };
-            Submission::Receive { ticket, want: Arc::new(want), tables }
+            Submission::receive(ticket, Arc::new(want), tables)
         };
         let mut outputs = Vec::new();
         let attempt = match self.ranks[rank].core.submit(submission, lease, &mut outputs) {

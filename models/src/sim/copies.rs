@@ -105,7 +105,7 @@ impl Simulation {
                 let mut chunk = engine.chunks.pop_front();
                 let digest = shift(tile, rank < TEAM, flow.link.streamed, corrupts, &mut chunk)?;
                 operation.digest = operation.digest.wrapping_add(digest);
-                let labelled = Flow { attempt: engine.job.label, ..flow };
+                let labelled = Flow::of_receive(flow.label, flow.link);
                 if let Some(chunk) = chunk.filter(|_| self.wires[flow.link.id as usize].open[0]) {
                     self.convey(flow.link, 2, Event::Chunk(labelled, chunk));
                 }

@@ -66,8 +66,8 @@ impl Simulation {
                 Output::ToCtx(link, message) => self.post(link, 0, Input::FromGen(link, message)),
                 Output::ToGen(link, message) => self.post(link, 1, Input::FromCtx(link, message)),
                 Output::Open(flow, job) => self.open(rank, flow, job)?,
-                Output::Start { flow, part, peer_tables } => {
-                    self.start(rank, flow, part, peer_tables)?;
+                Output::Start(flow, operation) => {
+                    self.start(rank, flow, operation.part, operation.source)?;
                 }
                 Output::Halt(flow) => self.halt(rank, flow),
                 Output::Arm(timer) => {
@@ -77,7 +77,8 @@ impl Simulation {
                 }
                 Output::Disarm(timer) => drop(self.ranks[rank].timers.remove(&timer)),
                 Output::Finished(finished) => self.finish(rank, finished)?,
-                Output::Release(lease) => self.release(rank, lease)?,
+                Output::Release(_, lease) => self.release(rank, lease)?,
+                Output::HoldEnded(..) | Output::Warn(..) | Output::Forgotten(_) => {}
                 Output::Sever(_, error) => {
                     return Err(format!("a correct peer is severed: {error}"));
                 }

@@ -126,7 +126,14 @@ struct Simulation {
 
 fn core(rank: usize, instance: u64) -> Core<Lease> {
     let rank_id = RankId { instance, rank: (rank % TEAM) as u32, size: TEAM as u32 };
-    Core::new(CoreConfig { rank_id, max_requests: LANES, max_parked: 2 * LANES, history: 256 })
+    Core::new(CoreConfig {
+        rank_id,
+        independent: false,
+        max_holds: LANES,
+        max_requests: LANES,
+        max_parked: 2 * LANES,
+        history: 256,
+    })
 }
 
 fn team(side: usize) -> std::ops::Range<usize> {

@@ -92,8 +92,8 @@ impl Store {
             Frame::ToGen(ToGen::Sealed { attempt, .. }) => (None, 1 << attempt.0),
             Frame::ToGen(ToGen::Offer(offer)) => (None, 1 << offer.attempt.0),
             Frame::ToCtx(ToCtx::Withdraw { reason, .. }) => (Some(reason.cause()), 1),
-            Frame::ToCtx(ToCtx::Read { .. }) => (None, 1),
-            Frame::ToCtx(ToCtx::Ask(_) | ToCtx::Decline(_)) => (None, 0),
+            Frame::ToCtx(ToCtx::Read { .. } | ToCtx::Confirm { .. }) => (None, 1),
+            Frame::ToCtx(_) => (None, 0),
         };
         let cases = Case::StaleTicket.bit_if(cause == Some(Cause::StaleTicket))
             | Case::Rival.bit_if(cause == Some(Cause::DuplicateId))
