@@ -87,24 +87,32 @@ impl<R> Endpoint<R> {
         let first = out.len();
         let effect = self.core.step(input, out);
         self.note_endings(first, out);
+        if !self.core.votes() {
+            // No round will end them now.
+            self.calls.clear();
+        }
         effect
     }
 
     /// Passes the final states and releases among the outputs from `first` on to the outcomes.
     fn note_endings(&mut self, first: usize, out: &mut Outputs<R>) {
-        let mut more = Vec::new();
-        for output in &mut out[first..] {
+        for output in out.split_off(first) {
             match output {
-                Output::Finished(finished) => {
+                Output::Finished(mut finished) => {
                     self.watched.remove(&finished.attempt);
-                    let in_quarantine = self.core.is_quarantined(finished.attempt);
-                    self.outcomes.finished(finished, in_quarantine, &mut more);
+                    let (attempt, lease) = (finished.attempt, finished.lease.take());
+                    let (result, in_quarantine) =
+                        (finished.result.clone(), self.core.is_quarantined(attempt));
+                    out.push(Output::Finished(finished));
+                    self.outcomes.finished(attempt, result, lease, in_quarantine, out);
                 }
-                Output::Release(attempt, _) => self.outcomes.released(*attempt),
-                _ => {}
+                Output::Release(attempt, lease) => {
+                    let unwanted = self.outcomes.released(attempt, lease);
+                    out.extend(unwanted.map(|lease| Output::Release(attempt, lease)));
+                }
+                other => out.push(other),
             }
         }
-        out.append(&mut more);
     }
 
     /// As [`Core::hold`].

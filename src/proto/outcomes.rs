@@ -3,11 +3,14 @@
 //! A request is *attached* or *detached*. An attached request's lease goes to its handle, and a poll
 //! only names it. A detached request lives on without its handle; it is reported once, by a poll or
 //! to its handle, only when its blocks are quiet, and its lease is released in the same step.
+//!
+//! A lease that leaves quarantine before the caller has been told of it comes back here, since the
+//! caller may still be filling its blocks.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::io::Outputs;
-use super::{Attempt, Finished, Output, RequestId, RequestResult, Side};
+use super::{Attempt, Output, RequestId, RequestResult, Side};
 
 /// Releases that wait for a poll. A caller who never polls loses the oldest.
 const MAX_RELEASES: usize = 1 << 16;
@@ -22,7 +25,7 @@ struct Record<R> {
     /// Absent while the request is open.
     result: Option<RequestResult>,
     lease: Option<R>,
-    /// It has ended, and the core still has its lease.
+    /// Its lease is in the core's quarantine.
     in_quarantine: bool,
     /// A poll has reported it, or the handle of a detached request has.
     reported: bool,
@@ -141,49 +144,53 @@ impl<R> Outcomes<R> {
         self.reserved.extend(detached.then_some(((side, id), attempt)));
     }
 
-    /// Keeps a final state and takes its lease. A rejection has no record, and is not kept.
+    /// Keeps a final state and its lease. A rejection has neither a record nor a lease.
     pub(super) fn finished(
         &mut self,
-        finished: &mut Finished<R>,
+        attempt: Attempt,
+        result: RequestResult,
+        lease: Option<R>,
         in_quarantine: bool,
         out: &mut Outputs<R>,
     ) {
-        let Some(record) = self.records.get_mut(&finished.attempt) else { return };
+        let Some(record) = self.records.get_mut(&attempt) else { return };
         let queue = &mut self.queues[record.side as usize];
         queue.open -= 1;
-        record.result = Some(finished.result.clone());
-        (record.lease, record.in_quarantine) = (finished.lease.take(), in_quarantine);
+        record.result = Some(result);
+        record.lease = lease.or(record.lease.take());
+        record.in_quarantine = in_quarantine;
         if record.is_reportable() {
-            queue.fresh.insert(finished.attempt);
+            queue.fresh.insert(attempt);
         } else {
-            self.forget(finished.attempt, out);
+            self.forget(attempt, out);
         }
     }
 
     /// Takes back the lease of a failed request, because the caller has more work on its blocks.
     pub(super) fn reclaim(&mut self, attempt: Attempt) -> Option<R> {
         let record =
-            self.records.get_mut(&attempt).filter(|it| matches!(it.result, Some(Err(_))))?;
+            self.records.get_mut(&attempt).filter(|it| !matches!(it.result, Some(Ok(_))))?;
         let lease = record.lease.take()?;
         record.in_quarantine = true;
-        if record.reported {
-            self.announce_quarantine(attempt);
-        }
         Some(lease)
     }
 
-    /// The core has released a request's lease.
-    pub(super) fn released(&mut self, attempt: Attempt) {
-        if let Some((side, id)) = self.awaiting_release.remove(&attempt) {
-            self.queue_release(side, id);
+    /// Takes a lease that the core has released. Returns it unless its request's report is to
+    /// carry it.
+    pub(super) fn released(&mut self, attempt: Attempt, lease: R) -> Option<R> {
+        let announced = self.awaiting_release.remove(&attempt);
+        announced.inspect(|&(side, id)| self.queue_release(side, id));
+        let Some(record) = self.records.get_mut(&attempt) else { return Some(lease) };
+        record.in_quarantine = false;
+        if announced.is_some() || !(record.detached || record.has_handle) {
+            return Some(lease);
         }
-        if let Some(record) = self.records.get_mut(&attempt)
-            && std::mem::take(&mut record.in_quarantine)
-            && record.detached
-        {
-            let queue = &mut self.queues[record.side as usize];
-            queue.due.extend((!queue.fresh.contains(&attempt)).then_some(attempt));
+        record.lease = Some(lease);
+        let queue = &mut self.queues[record.side as usize];
+        if record.detached && record.result.is_some() && !queue.fresh.contains(&attempt) {
+            queue.due.insert(attempt);
         }
+        None
     }
 
     /// A poll has ended, so what has ended up to now belongs in its report.
@@ -272,11 +279,12 @@ impl<R> Outcomes<R> {
     }
 
     fn mark_reported(&mut self, attempt: Attempt, out: &mut Outputs<R>) {
-        let Some(record) = self.records.get_mut(&attempt).filter(|it| !it.reported) else { return };
+        let Some(record) = self.records.get_mut(&attempt) else { return };
         record.reported = true;
         if !record.detached {
-            if record.lease.is_none() {
-                self.announce_quarantine(attempt);
+            // The caller learns of the quarantine, so a poll must report its end.
+            if record.in_quarantine {
+                self.awaiting_release.insert(attempt, (record.side, record.id));
             }
             return;
         }
@@ -286,19 +294,6 @@ impl<R> Outcomes<R> {
         }
         if !record.has_handle {
             self.forget(attempt, out);
-        }
-    }
-
-    /// The caller learns that an attached request has ended without its lease, so a poll must
-    /// report the release, even one that has happened already.
-    fn announce_quarantine(&mut self, attempt: Attempt) {
-        let Some(&Record { side, id, in_quarantine, .. }) = self.records.get(&attempt) else {
-            return;
-        };
-        if in_quarantine {
-            self.awaiting_release.insert(attempt, (side, id));
-        } else {
-            self.queue_release(side, id);
         }
     }
 
