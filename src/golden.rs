@@ -9,7 +9,10 @@ use sha2::Sha256;
 
 use crate::backend::host;
 use crate::layout::{End, HeadRoute, Pairing, Plan, route};
-use crate::proto::{Ask, Attempt, Decline, Offer, Part, RankId, TicketEpoch, ToCtx, ToGen, Want};
+use crate::proto::{
+    Ask, Attempt, Decline, Offer, Part, RankId, ReceiveName, Seal, TableUpdate, TicketEpoch, ToCtx,
+    ToGen, Want,
+};
 use crate::wire::*;
 use crate::{
     Aux, Buffer, Cause, Element, Error, Geometry, Group, Layout, Lifetime, Paging, Role, Shard,
@@ -39,12 +42,20 @@ fn frames() -> Vec<(&'static str, Frame)> {
     let (preferred_chunk, largest_chunk) = (1 << 18, 1 << 20);
     let terms = Terms { connect_info: vec![0xEE], checksums: true, preferred_chunk, largest_chunk };
     let want = Arc::new(Want { tokens: 10, ranges: vec![vec![0..1, 5..10]] });
-    let ask =
-        Ask { id, attempt, epoch: Some(TicketEpoch { instance: 205, stamp: 9 }), rank_id, want };
-    let decline = Decline { id, epoch: None, instance: 171, reason: no() };
+    let (epoch, receive) =
+        (Some(TicketEpoch { instance: 205, stamp: 9 }), ReceiveName { id: 8, retry: 1 });
+    let ask = Ask { id, attempt, epoch, rank_id, want, receive, prefix: true, version_1: false };
+    let decline = Decline { id, epoch: None, instance: 171, reason: no(), receive, rank: Some(1) };
     let aux = Aux { first_tokens: vec![42], draft_tokens: vec![1, 2], opaque: vec![0xEE] };
     let tables = Some(Arc::new(vec![vec![None, Some(5)]]));
-    let offer = Offer { attempt, part: Part::ALL, tables, aux: Some(Arc::new(aux)) };
+    let offer = Offer { tables, aux: Some(Arc::new(aux)), ..Offer::new(attempt, Part::ALL) };
+    let updates = vec![TableUpdate { group: 0, first: 2, blocks: vec![Some(6)] }];
+    let later = Offer {
+        updates,
+        send_tokens: Some(12),
+        ..Offer::new(attempt, Part { layers: 0..3, tokens: 9 })
+    };
+    let seal = Seal { digest: 42, send: 4, confirm: true };
     let (magic, purpose) = (*b"KVFY", Purpose::Link);
     vec![
         ("Hello", Frame::Hello { magic, oldest: 1, newest: 1, purpose, nonce: [0x11; 32] }),
@@ -72,8 +83,12 @@ fn frames() -> Vec<(&'static str, Frame)> {
         ("Read", Frame::ToCtx(ToCtx::Read { id, attempt, digest: 42 })),
         ("Withdraw", Frame::ToCtx(ToCtx::Withdraw { id, attempt, reason: no() })),
         ("Decline", Frame::ToCtx(ToCtx::Decline(decline))),
+        ("Confirm", Frame::ToCtx(ToCtx::Confirm { id, attempt })),
+        ("Hold", Frame::ToCtx(ToCtx::Hold { id, attempt, epoch })),
+        ("Release", Frame::ToCtx(ToCtx::Release { id, attempt })),
         ("Offer", Frame::ToGen(ToGen::Offer(offer))),
-        ("Sealed", Frame::ToGen(ToGen::Sealed { attempt, digest: 42 })),
+        ("Offer, later", Frame::ToGen(ToGen::Offer(later))),
+        ("Sealed", Frame::ToGen(ToGen::Sealed { attempt, seal })),
         ("Revoke", Frame::ToGen(ToGen::Revoke { attempt, reason: no() })),
         ("Chunk", Frame::Chunk { label: Label { attempt, index: 1 }, bytes: 4096 }),
         ("Gather", Frame::Gather(vec![vec![0xEE], Vec::new()])),

@@ -20,7 +20,7 @@ fn terms() -> Terms {
 
 fn decline() -> Decline {
     let reason = error!(Declined, "no");
-    Decline { id: 7, epoch: None, instance: 1, reason }
+    Decline { id: 7, epoch: None, instance: 1, reason, receive: 7.into(), rank: Some(0) }
 }
 
 fn directory(addresses: &[&str]) -> Frame {

@@ -45,7 +45,8 @@ fn aux(token: u32) -> Option<Arc<Aux>> {
 /// An ask with a ticket that ctx did not issue.
 fn asking(rank: u32, size: u32) -> Ask {
     let rank_id = RankId { instance: THEIRS, rank, size };
-    Ask { id: ID, attempt: PEER, epoch: None, rank_id, want: want(TOKENS) }
+    let (want, receive, prefix, version_1) = (want(TOKENS), ID.into(), false, false);
+    Ask { id: ID, attempt: PEER, epoch: None, rank_id, want, receive, prefix, version_1 }
 }
 
 fn ask(link: Link, ask: Ask) -> Input {
@@ -60,9 +61,14 @@ fn withdraw(link: Link, attempt: Attempt) -> Input {
     Input::FromGen(link, ToCtx::Withdraw { id: ID, attempt, reason: error(Cause::Cancelled) })
 }
 
-fn decline(link: Link, instance: u64, epoch: Option<TicketEpoch>) -> Input {
-    let reason = error(Cause::Declined);
-    Input::FromGen(link, ToCtx::Decline(Decline { id: ID, epoch, instance, reason }))
+/// The caller's own decline, from one rank of the peer team.
+fn declining(rank: u32) -> Decline {
+    let (reason, receive) = (error(Cause::Declined), ID.into());
+    Decline { id: ID, epoch: None, instance: THEIRS, reason, receive, rank: Some(rank) }
+}
+
+fn decline(link: Link, decline: Decline) -> Input {
+    Input::FromGen(link, ToCtx::Decline(decline))
 }
 
 fn ready(part: Part) -> Input {
@@ -71,7 +77,7 @@ fn ready(part: Part) -> Input {
 
 fn offer(link: Link, part: Part, with_tables: bool, aux: Option<Arc<Aux>>) -> Input {
     let tables = with_tables.then(tables);
-    Input::FromCtx(link, ToGen::Offer(Offer { attempt: FIRST, part, tables, aux }))
+    Input::FromCtx(link, ToGen::Offer(Offer { tables, aux, ..Offer::new(FIRST, part) }))
 }
 
 fn whole_offer(link: Link) -> Input {
@@ -79,19 +85,28 @@ fn whole_offer(link: Link) -> Input {
 }
 
 fn sealed(link: Link, digest: u64) -> Input {
-    Input::FromCtx(link, ToGen::Sealed { attempt: FIRST, digest })
+    Input::FromCtx(link, ToGen::Sealed { attempt: FIRST, seal: Seal { digest, ..Seal::default() } })
 }
 
 fn revoked(link: Link) -> Input {
     Input::FromCtx(link, ToGen::Revoke { attempt: FIRST, reason: error(Cause::Cancelled) })
 }
 
-fn ended(link: Link, index: u32) -> Input {
-    Input::Ended { flow: Flow { attempt: FIRST, link }, index, result: Ok(DIGEST) }
+/// One of a receive's operations ends well.
+fn copied(link: Link, index: u32) -> Input {
+    Input::Ended { flow: Flow::of_receive(FIRST, link), index, result: Ok(DIGEST) }
 }
 
-fn broke(link: Link, index: u32) -> Input {
-    Input::Ended { flow: Flow { attempt: FIRST, link }, index, result: Err(error(Cause::Backend)) }
+/// One of a send's operations, a push or a checksum, ends well.
+fn served(link: Link, index: u32) -> Input {
+    Input::Ended { flow: Flow { attempt: FIRST, link, label: PEER }, index, result: Ok(DIGEST) }
+}
+
+/// The same operation, ending badly.
+fn broken(mut ended: Input) -> Input {
+    let Input::Ended { result, .. } = &mut ended else { panic!("{ended:?}") };
+    *result = Err(error(Cause::Backend));
+    ended
 }
 
 fn link_down(link: Link) -> Input {
@@ -117,7 +132,8 @@ fn word(output: &Output<u8>) -> String {
     let timer = |timer: &Timer| match timer {
         Timer::Deadline(_) => "deadline".into(),
         Timer::Drain(_) => "drain".into(),
-        Timer::Forget(_, link) => format!("forget{}", link.id),
+        Timer::Forget(key) => format!("forget{}", key.link),
+        Timer::HoldLimit(_) => "limit".into(),
     };
     match output {
         Output::Locate { .. } => "locate".into(),
@@ -126,18 +142,28 @@ fn word(output: &Output<u8>) -> String {
             ToCtx::Ask(_) => format!("ask{}", link.id),
             ToCtx::Read { digest, .. } => format!("read{}:{digest}", link.id),
             ToCtx::Withdraw { .. } => format!("withdraw{}", link.id),
+            ToCtx::Confirm { .. } => format!("confirm{}", link.id),
+            ToCtx::Hold { .. } => format!("hold{}", link.id),
+            ToCtx::Release { .. } => format!("release{}", link.id),
             ToCtx::Decline(_) => unreachable!("declines go by address"),
         },
         Output::ToGen(link, message) => match message {
             ToGen::Offer(it) => {
-                let extras = [flag(it.tables.is_some(), "+tables"), flag(it.aux.is_some(), "+aux")];
+                let extras = [
+                    flag(it.tables.is_some(), "+tables"),
+                    flag(!it.updates.is_empty(), "+updates"),
+                    flag(it.aux.is_some(), "+aux"),
+                    flag(it.send_tokens.is_some(), "+length"),
+                ];
                 format!("offer{}:{}{}", link.id, part(&it.part), extras.concat())
             }
-            ToGen::Sealed { digest, .. } => format!("seal{}:{digest}", link.id),
+            ToGen::Sealed { seal, .. } => {
+                format!("seal{}:{}{}", link.id, seal.digest, flag(seal.confirm, "+confirm"))
+            }
             ToGen::Revoke { reason, .. } => format!("revoke{}:{}", link.id, reason.cause()),
         },
         Output::Open(flow, _) => format!("open{}", flow.link.id),
-        Output::Start { flow, .. } => format!("start{}", flow.link.id),
+        Output::Start(flow, _) => format!("start{}", flow.link.id),
         Output::Halt(flow) => format!("halt{}", flow.link.id),
         Output::Arm(it) => format!("+{}", timer(it)),
         Output::Disarm(it) => format!("-{}", timer(it)),
@@ -145,7 +171,11 @@ fn word(output: &Output<u8>) -> String {
             let state = it.result.as_ref().map_or_else(|it| it.cause().name(), |_| "completed");
             format!("={state}{}", flag(it.lease.is_some(), "+lease"))
         }
-        Output::Release(_) => "release".into(),
+        Output::Release(..) => "release".into(),
+        Output::HoldEnded(_, None) => "unheld".into(),
+        Output::HoldEnded(_, Some(error)) => format!("unheld:{}", error.cause()),
+        Output::Warn(..) => "warn".into(),
+        Output::Forgotten(_) => unreachable!("only an endpoint forgets"),
         Output::Sever(link, _) => format!("sever{}", link.id),
     }
 }
@@ -158,14 +188,20 @@ struct Rank {
 }
 
 impl Rank {
-    fn seated(rank: u32, size: u32) -> Self {
+    fn new(rank: u32, size: u32, independent: bool) -> Self {
         let rank_id = RankId { instance: OURS, rank, size };
-        let core = Core::new(CoreConfig { rank_id, max_requests: 2, max_parked: 2, history: 2 });
-        Self { core, outputs: Vec::new() }
+        let (max_requests, max_parked, max_holds, history) = (2, 2, 2, 2);
+        let config =
+            CoreConfig { rank_id, independent, max_requests, max_parked, max_holds, history };
+        Self { core: Core::new(config), outputs: Vec::new() }
+    }
+
+    fn voting(rank: u32, size: u32) -> Self {
+        Self::new(rank, size, false)
     }
 
     fn alone() -> Self {
-        Self::seated(0, 1)
+        Self::voting(0, 1)
     }
 
     fn said(&self) -> String {
@@ -186,12 +222,12 @@ impl Rank {
     }
 
     fn send(&mut self, id: RequestId) -> String {
-        self.submit(Submission::Send { id, tokens: TOKENS, tables: tables() })
+        self.submit(Submission::send(id, TOKENS, tables()))
     }
 
     fn receive(&mut self, id: RequestId) -> String {
         let ticket = Ticket::new("ctx:1", id);
-        self.submit(Submission::Receive { ticket, want: want(TOKENS), tables: tables() })
+        self.submit(Submission::receive(ticket, want(TOKENS), tables()))
     }
 
     /// Returns the outputs in words, or `stale`. Also holds each effect to its meaning.

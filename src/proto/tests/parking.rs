@@ -31,8 +31,9 @@ fn an_early_withdrawal_fails_the_send_at_once() {
 
 #[test]
 fn a_decline_is_forgotten_or_overridden() {
-    let forget = || Input::Expired(Timer::Forget(ID, MAPPED));
-    let declined = || Rank::alone().after([decline(MAPPED, THEIRS, None)]);
+    let forget =
+        || Input::Expired(Timer::Forget(ParkingKey { id: ID, link: MAPPED.id, receive: ID }));
+    let declined = || Rank::alone().after([decline(MAPPED, declining(0))]);
     declined().expect(link_down(MAPPED), "stale").expect(forget(), "").expect(forget(), "stale");
     declined().expect(ask(MAPPED, asking(0, 1)), "-forget1");
     declined().expect(stop(), "-forget1");
@@ -41,19 +42,13 @@ fn a_decline_is_forgotten_or_overridden() {
 #[test]
 fn a_decline_counts_only_for_the_team_that_is_asking() {
     let asked = || Rank::alone().after([ask(MAPPED, asking(0, 2))]);
-    let interest = |team| asked().after([decline(STREAM, team, None)]).core.interest(ID);
+    let interest = |team| {
+        asked()
+            .after([decline(STREAM, Decline { instance: team, ..declining(1) })])
+            .core
+            .interest(ID)
+    };
     assert_eq!([THEIRS, 0xC].map(interest), [Interest::Withdrawn, Interest::Pending]);
-}
-
-#[test]
-fn a_team_is_asked_when_all_ranks_are_and_withdrawn_when_any_is() {
-    use Interest::{Asked, Withdrawn};
-    let ranks = [
-        vec![(1, Asked), (2, Asked), (3, Asked), (4, Withdrawn), (5, Withdrawn)],
-        vec![(1, Asked), (3, Withdrawn), (5, Withdrawn)],
-    ];
-    let agreed = [(1, Asked), (3, Withdrawn), (4, Withdrawn), (5, Withdrawn)];
-    assert_eq!(Interest::agreed(&ranks), agreed);
 }
 
 #[test]
@@ -78,13 +73,13 @@ fn a_long_want_takes_more_of_the_quota() {
 
 #[test]
 fn declines_past_the_limit_are_dropped() {
-    let from = |id| decline(Link { id, streamed: true }, THEIRS, None);
+    let from = |id| decline(Link { id, streamed: true }, declining(0));
     Rank::alone().expect(from(1), "+forget1").expect(from(2), "+forget2").expect(from(3), "");
 }
 
 #[test]
 fn a_rejection_answers_the_asks() {
-    let mut ctx = Rank::alone().after([ask(MAPPED, asking(0, 2)), decline(STREAM, THEIRS, None)]);
+    let mut ctx = Rank::alone().after([ask(MAPPED, asking(0, 2)), decline(STREAM, declining(0))]);
     ctx.expect(Input::Reject(ID), "-forget2 revoke1:declined +deadline -deadline =declined");
     assert_eq!(ctx.core.rows(), 0);
 }

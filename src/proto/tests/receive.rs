@@ -15,9 +15,9 @@ fn a_mapped_receive_asks_copies_and_waits_for_the_seal() {
         ("a connection to ctx", Input::Writable(FIRST), "stale"),
         ("a connection to ctx", located(), "open1 ask1"),
         ("an offer from ctx rank 0", offer(MAPPED, HALF, true, None), "start1"),
-        ("bytes from ctx rank 0", ended(MAPPED, 0), ""),
+        ("bytes from ctx rank 0", copied(MAPPED, 0), ""),
         ("an offer from ctx rank 0", offer(MAPPED, Part::ALL, false, aux(1)), "start1"),
-        ("bytes from ctx rank 0", ended(MAPPED, 1), "read1:10"),
+        ("bytes from ctx rank 0", copied(MAPPED, 1), "read1:10"),
         ("the seal from ctx rank 0", sealed(MAPPED, 10), "-deadline =completed+lease"),
     ] {
         assert_eq!((rank.waits_for(), rank.leases()), (awaited.into(), vec![LEASE]));
@@ -30,21 +30,21 @@ fn a_mapped_receive_asks_copies_and_waits_for_the_seal() {
 fn a_seal_may_overtake_a_stream() {
     copying(STREAM)
         .expect(sealed(STREAM, DIGEST), "")
-        .expect(ended(STREAM, 0), "read2:5 -deadline =completed+lease");
+        .expect(copied(STREAM, 0), "read2:5 -deadline =completed+lease");
 }
 
 #[test]
 fn every_source_must_seal_and_the_lowest_aux_wins() {
     let mut rank = Rank::alone().pulling(&[MAPPED, STREAM]).after([
         offer(STREAM, Part::ALL, false, aux(2)),
-        ended(STREAM, 0),
+        copied(STREAM, 0),
         sealed(STREAM, DIGEST),
         offer(MAPPED, Part::ALL, true, aux(1)),
-        ended(MAPPED, 0),
+        copied(MAPPED, 0),
     ]);
     assert_eq!(rank.waits_for(), "the seal from ctx rank 0");
     rank.expect(link_down(STREAM), "stale");
-    rank.clone().expect(link_down(MAPPED), "withdraw1 -deadline =peer_lost+lease");
+    rank.clone().expect(link_down(MAPPED), "withdraw1 withdraw2 -deadline =peer_lost+lease");
     rank.expect(sealed(MAPPED, DIGEST), "-deadline =completed+lease");
     assert_eq!(rank.result(), Ok(aux(1)));
 }
@@ -57,7 +57,7 @@ fn giving_up_before_asking_declines_the_ticket() {
     locating().expect(unreachable, "-deadline =unreachable+lease");
     let nobody = Input::Located { attempt: FIRST, team: Vec::new().into() };
     locating().expect(nobody, "decline:protocol -deadline =protocol+lease");
-    Rank::alone().expect(Input::Decline(Ticket::new("ctx:1", ID)), "decline:declined");
+    Rank::alone().expect(Input::Decline(Ticket::new("ctx:1", ID), ID), "decline:declined");
 }
 
 #[test]
@@ -101,22 +101,22 @@ fn offers_are_limited() {
 fn only_the_completion_that_is_due_counts() {
     Rank::alone()
         .pulling(&[MAPPED])
-        .expect(ended(MAPPED, 0), "stale")
+        .expect(copied(MAPPED, 0), "stale")
         .expect(whole_offer(STREAM), "stale")
         .expect(link_down(STREAM), "stale")
         .expect(whole_offer(MAPPED), "start1")
-        .expect(ended(MAPPED, 1), "stale")
-        .expect(ended(STREAM, 0), "stale")
-        .expect(ended(MAPPED, 0), "read1:5")
-        .expect(ended(MAPPED, 0), "stale")
-        .expect(ended(MAPPED, 1), "stale");
+        .expect(copied(MAPPED, 1), "stale")
+        .expect(copied(STREAM, 0), "stale")
+        .expect(copied(MAPPED, 0), "read1:5")
+        .expect(copied(MAPPED, 0), "stale")
+        .expect(copied(MAPPED, 1), "stale");
 }
 
 #[test]
 fn a_failed_copy_or_a_wrong_digest_fails_the_receive() {
-    copying(MAPPED).expect(broke(MAPPED, 0), "withdraw1 halt1 -deadline =backend+lease");
+    copying(MAPPED).expect(broken(copied(MAPPED, 0)), "withdraw1 halt1 -deadline =backend+lease");
     copying(MAPPED)
-        .after([ended(MAPPED, 0)])
+        .after([copied(MAPPED, 0)])
         .expect(sealed(MAPPED, DIGEST + 1), "withdraw1 -deadline =checksum_mismatch+lease");
 }
 
@@ -125,9 +125,13 @@ fn blocks_come_back_only_when_every_copy_has_ended() {
     let mut rank =
         Rank::alone().pulling(&[MAPPED, STREAM]).after([whole_offer(MAPPED), whole_offer(STREAM)]);
     rank.expect(revoked(MAPPED), "withdraw1 withdraw2 halt1 halt2 +drain");
-    assert_eq!((rank.waits_for(), rank.leases()), ("its own copies to stop".into(), vec![LEASE]));
-    rank.expect(cancel(), "stale").expect(deadline(), "").expect(ended(MAPPED, 1), "stale");
-    rank.expect(ended(MAPPED, 0), "").expect(broke(STREAM, 0), "-drain -deadline =cancelled+lease");
+    assert_eq!(
+        (rank.waits_for(), rank.leases()),
+        ("its own copies to stop and its readiness events to fire".into(), vec![LEASE])
+    );
+    rank.expect(cancel(), "stale").expect(deadline(), "").expect(copied(MAPPED, 1), "stale");
+    rank.expect(copied(MAPPED, 0), "")
+        .expect(broken(copied(STREAM, 0)), "-drain -deadline =cancelled+lease");
     assert_eq!(rank.result().unwrap_err().origin(), Origin::Peer);
 }
 
@@ -138,10 +142,10 @@ fn a_copy_that_does_not_end_keeps_its_blocks_in_quarantine() {
         Rank::alone().pulling(&[MAPPED, STREAM]).after([whole_offer(MAPPED), whole_offer(STREAM)]);
     rank.expect(drain(), "stale");
     let mut rank = rank.after([cancel()]);
-    rank.expect(drain(), "-deadline =cancelled").expect(ended(MAPPED, 0), "");
-    rank.expect(ended(MAPPED, 0), "stale");
+    rank.expect(drain(), "-deadline =cancelled").expect(copied(MAPPED, 0), "");
+    rank.expect(copied(MAPPED, 0), "stale");
     assert_eq!((rank.core.quarantined().collect(), rank.core.rows()), (vec![&LEASE], 1));
-    rank.expect(ended(STREAM, 0), "release");
+    rank.expect(copied(STREAM, 0), "release");
     assert_eq!(rank.core.rows(), 0);
 }
 
@@ -149,6 +153,6 @@ fn a_copy_that_does_not_end_keeps_its_blocks_in_quarantine() {
 fn a_dropped_handle_cancels_and_releases() {
     copying(MAPPED)
         .expect(Input::Abandon(FIRST), "withdraw1 halt1 +drain")
-        .expect(ended(MAPPED, 0), "-drain release -deadline =cancelled")
+        .expect(copied(MAPPED, 0), "-drain release -deadline =cancelled")
         .expect(Input::Abandon(FIRST), "stale");
 }

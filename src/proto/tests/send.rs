@@ -13,7 +13,7 @@ fn a_mapped_send_seals_only_after_the_read() {
     ctx.expect(ready(Part::ALL), "").expect(ready(HALF), "stale");
     assert_eq!(ctx.waits_for(), "gen to ask");
     ctx.expect(ask(MAPPED, asking(0, 1)), "open1 offer1:all+tables start1");
-    ctx.expect(ended(MAPPED, 0), "");
+    ctx.expect(served(MAPPED, 0), "");
     assert_eq!(ctx.waits_for(), "its read from gen rank 0");
     ctx.expect(read(MAPPED, DIGEST), "seal1:5 -deadline =completed+lease");
     assert_eq!(ctx.core.rows(), 0);
@@ -23,13 +23,13 @@ fn a_mapped_send_seals_only_after_the_read() {
 fn a_seal_waits_for_the_checksum() {
     offered(MAPPED)
         .expect(read(MAPPED, DIGEST), "")
-        .expect(ended(MAPPED, 0), "seal1:5 -deadline =completed+lease");
+        .expect(served(MAPPED, 0), "seal1:5 -deadline =completed+lease");
 }
 
 #[test]
 fn a_streamed_send_seals_once_after_its_push() {
     offered(STREAM)
-        .expect(ended(STREAM, 0), "seal2:5")
+        .expect(served(STREAM, 0), "seal2:5")
         .expect(read(STREAM, DIGEST), "-deadline =completed+lease");
 }
 
@@ -43,8 +43,8 @@ fn nothing_is_offered_before_it_is_ready() {
         .expect(ask(STREAM, asking(1, 3)), "open2 offer2:part start2")
         .expect(last, "offer1:all+aux start1 offer2:all+aux start2")
         .expect(ask(Link { id: 3, ..STREAM }, asking(2, 3)), "open3 offer3:all+aux start3")
-        .expect(ended(STREAM, 0), "")
-        .expect(ended(STREAM, 1), "seal2:10");
+        .expect(served(STREAM, 0), "")
+        .expect(served(STREAM, 1), "seal2:10");
 }
 
 #[test]
@@ -61,9 +61,9 @@ fn parts_past_the_limit_wait_for_the_last() {
 fn a_send_waits_for_every_rank_of_the_team() {
     let mut ctx = Rank::alone().sending().after([ready(Part::ALL), ask(STREAM, asking(1, 2))]);
     assert_eq!(ctx.waits_for(), "an ask from gen rank 0, its read from gen rank 1");
-    ctx.expect(ended(STREAM, 0), "seal2:5").expect(read(STREAM, DIGEST), "");
+    ctx.expect(served(STREAM, 0), "seal2:5").expect(read(STREAM, DIGEST), "");
     assert_eq!(ctx.waits_for(), "an ask from gen rank 0");
-    let mut ctx = ctx.after([ask(MAPPED, asking(0, 2)), ended(MAPPED, 0)]);
+    let mut ctx = ctx.after([ask(MAPPED, asking(0, 2)), served(MAPPED, 0)]);
     ctx.expect(read(MAPPED, DIGEST), "seal1:5 -deadline =completed+lease");
 }
 
@@ -86,8 +86,8 @@ fn the_first_team_to_ask_claims_the_send() {
         .expect(ask(STREAM, asking(1, 3)), "revoke2:duplicate_id")
         .expect(ask(STREAM, asking(0, 2)), "revoke2:duplicate_id")
         .expect(ask(MAPPED, Ask { attempt: FIRST, ..asking(1, 2) }), "revoke1:duplicate_id")
-        .expect(decline(STREAM, 0xC, None), "stale")
-        .expect(decline(STREAM, THEIRS, None), "revoke1:declined halt1 -deadline =declined+lease");
+        .expect(decline(STREAM, Decline { instance: 0xC, ..declining(1) }), "stale")
+        .expect(decline(STREAM, declining(1)), "revoke1:declined halt1 -deadline =declined+lease");
 }
 
 #[test]
@@ -117,8 +117,8 @@ fn frames_of_other_attempts_and_links_are_stale() {
         .expect(read(STREAM, DIGEST), "stale")
         .expect(withdraw(STREAM, PEER), "stale")
         .expect(withdraw(MAPPED, FIRST), "stale")
-        .expect(ended(STREAM, 0), "stale")
-        .expect(ended(MAPPED, 1), "stale")
+        .expect(served(STREAM, 0), "stale")
+        .expect(served(MAPPED, 1), "stale")
         .expect(link_down(STREAM), "stale")
         .expect(Input::Writable(FIRST), "stale");
     Rank::alone().expect(read(MAPPED, DIGEST), "stale").expect(withdraw(MAPPED, PEER), "stale");
@@ -128,18 +128,18 @@ fn frames_of_other_attempts_and_links_are_stale() {
 fn a_withdrawal_ends_the_send_once_it_is_quiet() {
     let mut ctx = offered(STREAM);
     ctx.expect(withdraw(STREAM, PEER), "revoke2:cancelled halt2 +drain");
-    ctx.expect(broke(STREAM, 0), "-drain -deadline =cancelled+lease");
+    ctx.expect(broken(served(STREAM, 0)), "-drain -deadline =cancelled+lease");
     assert_eq!(ctx.result().unwrap_err().origin(), Origin::Peer);
 }
 
 #[test]
 fn a_seal_is_never_revoked() {
-    offered(STREAM).after([ended(STREAM, 0)]).expect(cancel(), "-deadline =cancelled+lease");
+    offered(STREAM).after([served(STREAM, 0)]).expect(cancel(), "-deadline =cancelled+lease");
 }
 
 #[test]
 fn ctx_takes_mapped_blocks_back_without_waiting_for_gen() {
-    let mut ctx = offered(MAPPED).after([ended(MAPPED, 0)]);
+    let mut ctx = offered(MAPPED).after([served(MAPPED, 0)]);
     ctx.expect(deadline(), "revoke1:timed_out -deadline =timed_out+lease");
     assert!(ctx.result().unwrap_err().detail().ends_with("its read from gen rank 0"));
     ctx.expect(read(MAPPED, DIGEST), "stale").expect(deadline(), "stale");
@@ -153,9 +153,10 @@ fn a_lost_link_matters_until_its_read() {
 
 #[test]
 fn a_failed_push_or_a_wrong_digest_fails_the_send() {
-    offered(STREAM).expect(broke(STREAM, 0), "revoke2:backend halt2 -deadline =backend+lease");
     offered(STREAM)
-        .after([ended(STREAM, 0)])
+        .expect(broken(served(STREAM, 0)), "revoke2:backend halt2 -deadline =backend+lease");
+    offered(STREAM)
+        .after([served(STREAM, 0)])
         .expect(read(STREAM, DIGEST + 1), "-deadline =checksum_mismatch+lease");
 }
 
@@ -172,7 +173,7 @@ fn admission_refuses_duplicates_and_excess() {
 
 #[test]
 fn a_stop_fails_everything_without_a_vote() {
-    let mut rank = Rank::seated(0, 2).sending();
+    let mut rank = Rank::voting(0, 2).sending();
     assert_eq!(rank.core.stopped(), None);
     rank.expect(ask(MAPPED, Ask { id: ID + 1, ..asking(0, 1) }), "");
     rank.expect(stop(), "revoke1:shut_down -deadline =shut_down+lease").expect(stop(), "stale");

@@ -4,9 +4,7 @@ use super::*;
 
 type Row = (&'static str, fn(Link) -> Input);
 
-const SHARED: [Row; 8] = [
-    ("operation ends", |link| ended(link, 0)),
-    ("operation fails", |link| broke(link, 0)),
+const SHARED: [Row; 6] = [
     ("link is lost", link_down),
     ("cancel", |_| cancel()),
     ("handle is dropped", |_| Input::Abandon(FIRST)),
@@ -18,7 +16,7 @@ const SHARED: [Row; 8] = [
 fn cell(mut rank: Rank, input: Input) -> String {
     let stance = |rank: &Rank| match (rank.core.stage(FIRST), rank.core.ballot().pop()) {
         (None, _) => "ends".into(),
-        (Some(Stage::Voting), Some(Vote { stance: Stance::Done, .. })) => "Voting (done)".into(),
+        (Some(Stage::Voting), Some(Vote { stance: Stance::Done(_), .. })) => "Voting (done)".into(),
         (Some(Stage::Voting), _) => "Voting (failed)".into(),
         (Some(stage), _) => format!("{stage:?}"),
     };
@@ -49,33 +47,35 @@ fn assert_documented(title: &str, states: &[(&str, Link, Rank)], rows: &[Row]) {
 
 #[test]
 fn the_table_of_a_send_is_true() {
-    let new = || Rank::seated(0, 2).sending();
+    let new = || Rank::voting(0, 2).sending();
     let asked = |link| new().after([ask(link, asking(0, 1))]);
     let offered = |link| asked(link).after([ready(Part::ALL)]);
     let states = [
         ("Offering: new", MAPPED, new()),
         ("Offering: asked, not ready", MAPPED, asked(MAPPED)),
         ("Offering: pushing", STREAM, offered(STREAM)),
-        ("Offering: awaits Read", MAPPED, offered(MAPPED).after([ended(MAPPED, 0)])),
+        ("Offering: awaits Read", MAPPED, offered(MAPPED).after([served(MAPPED, 0)])),
         ("Draining", MAPPED, offered(MAPPED).after([cancel()])),
-        ("Voting (done)", MAPPED, offered(MAPPED).after([ended(MAPPED, 0), read(MAPPED, DIGEST)])),
+        ("Voting (done)", MAPPED, offered(MAPPED).after([served(MAPPED, 0), read(MAPPED, DIGEST)])),
     ];
-    let rows: [Row; 5] = [
+    let rows: [Row; 7] = [
         ("all is ready", |_| ready(Part::ALL)),
         ("`Ask`, the same if repeated", |link| ask(link, asking(0, 1))),
         ("`Read`", |link| read(link, DIGEST)),
         ("`Withdraw`", |link| withdraw(link, PEER)),
-        ("`Decline`", |link| decline(link, THEIRS, None)),
+        ("`Decline`", |link| decline(link, declining(0))),
+        ("operation ends", |link| served(link, 0)),
+        ("operation fails", |link| broken(served(link, 0))),
     ];
     assert_documented("Send", &states, &rows);
 }
 
 #[test]
 fn the_table_of_a_receive_is_true() {
-    let gated = || Rank::seated(0, 2).gated();
-    let asked = || Rank::seated(0, 2).pulling(&[MAPPED]);
+    let gated = || Rank::voting(0, 2).gated();
+    let asked = || Rank::voting(0, 2).pulling(&[MAPPED]);
     let copying = || asked().after([whole_offer(MAPPED)]);
-    let read = || copying().after([ended(MAPPED, 0)]);
+    let read = || copying().after([copied(MAPPED, 0)]);
     let states = [
         ("Gated", gated()),
         ("Locating", gated().after([Input::Writable(FIRST)])),
@@ -85,12 +85,14 @@ fn the_table_of_a_receive_is_true() {
         ("Draining", copying().after([cancel()])),
         ("Voting (done)", read().after([sealed(MAPPED, DIGEST)])),
     ];
-    let rows: [Row; 5] = [
+    let rows: [Row; 7] = [
         ("blocks are ready", |_| Input::Writable(FIRST)),
         ("links are ready", |link| Input::Located { attempt: FIRST, team: vec![link].into() }),
         ("`Offer` of all", whole_offer),
         ("`Sealed`", |link| sealed(link, DIGEST)),
         ("`Revoke`", revoked),
+        ("operation ends", |link| copied(link, 0)),
+        ("operation fails", |link| broken(copied(link, 0))),
     ];
     assert_documented("Receive", &states.map(|(name, rank)| (name, MAPPED, rank)), &rows);
 }

@@ -21,7 +21,7 @@ fn a_ticket_names_the_first_send_to_end_after_it() {
     ctx.step(cancel());
     let second = epoch(&ctx);
     assert_eq!([first, second, None].map(|it| answer(&ctx, it)), [STALE, "", ""]);
-    ctx.expect(decline(MAPPED, THEIRS, first), "stale").send(ID);
+    ctx.expect(decline(MAPPED, Decline { epoch: first, ..declining(0) }), "stale").send(ID);
     assert_eq!([first, second, None].map(|it| answer(&ctx, it)), [STALE, "open1", "open1"]);
 }
 
@@ -54,14 +54,14 @@ fn a_ticket_older_than_the_history_is_stale() {
 
 #[test]
 fn a_closing_send_answers_with_its_error() {
-    let ctx = Rank::seated(1, 2).sending().after([cancel()]);
+    let ctx = Rank::voting(1, 2).sending().after([cancel()]);
     assert_eq!(answer(&ctx, epoch(&ctx)), "revoke1:cancelled");
 }
 
 #[test]
 fn a_ticket_from_a_rank_that_has_tallied_waits_for_this_one() {
     let ahead = |stamp| Ask { epoch: Some(TicketEpoch { instance: OURS, stamp }), ..asking(0, 1) };
-    let mut ctx = Rank::seated(1, 2).sending().after([cancel(), ask(MAPPED, ahead(1))]);
+    let mut ctx = Rank::voting(1, 2).sending().after([cancel(), ask(MAPPED, ahead(1))]);
     ctx.expect(Input::Tally(vec![ctx.core.ballot(); 2]), "-deadline =cancelled+lease");
     assert_eq!(ctx.send(ID), "+deadline open1");
 }

@@ -3,15 +3,15 @@ use crate::Origin;
 
 fn done(rank: u32) -> Rank {
     let offer = offer(STREAM, Part::ALL, false, aux(1));
-    Rank::seated(rank, 2).pulling(&[STREAM]).after([
+    Rank::voting(rank, 2).pulling(&[STREAM]).after([
         offer,
         sealed(STREAM, DIGEST),
-        ended(STREAM, 0),
+        copied(STREAM, 0),
     ])
 }
 
 fn copying(rank: u32) -> Rank {
-    Rank::seated(rank, 2).pulling(&[STREAM]).after([whole_offer(STREAM)])
+    Rank::voting(rank, 2).pulling(&[STREAM]).after([whole_offer(STREAM)])
 }
 
 fn ballots(team: &[Rank; 2]) -> Vec<Ballot> {
@@ -37,10 +37,10 @@ fn a_request_completes_on_all_ranks_in_one_round() {
     let mut team = [done(0), copying(1)];
     assert_eq!((team[0].waits_for(), team[0].leases()), ("the team's vote".into(), vec![LEASE]));
     assert_eq!((team[0].core.rows(), team[1].core.ballot()), (3, Vec::new()));
-    assert_eq!(team.each_ref().map(|rank| rank.core.closing()), [1, 0]);
+    assert_eq!(team.each_ref().map(|rank| rank.core.closing().len()), [1, 0]);
     assert_eq!(round(&mut team), ["", ""]);
     team[1] = done(1);
-    assert_eq!([Side::Ctx, Side::Gen].map(|side| Call::ruled(&ballots(&team), side)), [0, 1]);
+    assert_eq!([Side::Ctx, Side::Gen].map(|side| vote::ended_by(&ballots(&team), side)), [0, 1]);
     assert_eq!(round(&mut team), [COMPLETED; 2]);
     assert_eq!((team[0].result(), team[0].core.rows()), (Ok(aux(1)), 0));
 }
@@ -50,16 +50,16 @@ fn one_failure_fails_the_team_once_every_rank_is_quiet() {
     let mut team = [copying(0), done(1).after([cancel()])];
     team[1].expect(cancel(), "stale");
     assert_eq!(round(&mut team), ["withdraw2 halt2 +drain", ""]);
-    assert_eq!(Call::ruled(&ballots(&team), Side::Gen), 0);
+    assert_eq!(vote::ended_by(&ballots(&team), Side::Gen), 0);
     assert_eq!(round(&mut team), ["", ""]);
-    team[0].expect(broke(STREAM, 0), "-drain");
+    team[0].expect(broken(copied(STREAM, 0)), "-drain");
     assert_eq!(round(&mut team), ["-deadline =cancelled+lease"; 2]);
     assert_eq!(origins(&team), [Origin::Rank(1), Origin::Local]);
 }
 
 #[test]
 fn the_lowest_rank_s_own_failure_is_reported() {
-    let mut team = [done(0).after([cancel()]), copying(1).after([broke(STREAM, 0)])];
+    let mut team = [done(0).after([cancel()]), copying(1).after([broken(copied(STREAM, 0))])];
     assert_eq!(round(&mut team), ["-deadline =cancelled+lease"; 2]);
     assert_eq!(origins(&team), [Origin::Local, Origin::Rank(0)]);
 }
@@ -67,7 +67,7 @@ fn the_lowest_rank_s_own_failure_is_reported() {
 #[test]
 fn a_stale_ticket_does_not_hide_the_failure_that_ended_the_send() {
     let error = Error::new(Cause::StaleTicket, "");
-    let late = copying(0).after([Input::Fail { attempt: FIRST, error }, ended(STREAM, 0)]);
+    let late = copying(0).after([Input::Fail { attempt: FIRST, error }, copied(STREAM, 0)]);
     let mut team = [late, done(1).after([cancel()])];
     assert_eq!(round(&mut team), ["-deadline =cancelled+lease"; 2]);
     assert_eq!(origins(&team), [Origin::Rank(1), Origin::Local]);
@@ -92,13 +92,13 @@ fn a_late_poll_does_not_fail_a_finished_request() {
 fn a_deadline_on_a_finished_rank_fails_a_slow_one() {
     let mut team = [done(0).after([deadline()]), copying(1)];
     assert_eq!(round(&mut team), ["", "withdraw2 halt2 +drain"]);
-    team[1].step(broke(STREAM, 0));
+    team[1].step(broken(copied(STREAM, 0)));
     assert_eq!(round(&mut team), ["-deadline =timed_out+lease"; 2]);
 }
 
 #[test]
 fn a_rank_that_never_submits_costs_a_deadline_and_two_rounds() {
-    let mut team = [done(0), Rank::seated(1, 2)];
+    let mut team = [done(0), Rank::voting(1, 2)];
     assert_eq!([round(&mut team), round(&mut team)], [["", ""]; 2]);
     team[0].step(deadline());
     assert_eq!(round(&mut team), ["", ""]);
@@ -109,14 +109,14 @@ fn a_rank_that_never_submits_costs_a_deadline_and_two_rounds() {
 
 #[test]
 fn a_missed_request_still_waits_for_its_copies() {
-    let mut team = [copying(0).after([deadline()]), Rank::seated(1, 2)];
+    let mut team = [copying(0).after([deadline()]), Rank::voting(1, 2)];
     assert_eq!([round(&mut team), round(&mut team)], [["", ""]; 2]);
     assert_eq!(team[1].receive(ID), "+deadline");
 }
 
 #[test]
 fn a_submission_after_the_last_ballot_fails_too() {
-    let mut team = [Rank::seated(0, 2).sending().after([deadline()]), Rank::seated(1, 2)];
+    let mut team = [Rank::voting(0, 2).sending().after([deadline()]), Rank::voting(1, 2)];
     round(&mut team);
     let cast = ballots(&team);
     team[1].send(ID);
@@ -129,8 +129,8 @@ fn a_submission_after_the_last_ballot_fails_too() {
 #[test]
 fn a_missed_send_makes_a_parked_ask_stale() {
     let epoch = Some(TicketEpoch { instance: OURS, stamp: 0 });
-    let late = Rank::seated(1, 2).after([ask(MAPPED, Ask { epoch, ..asking(0, 1) })]);
-    let mut team = [Rank::seated(0, 2).sending().after([deadline()]), late];
+    let late = Rank::voting(1, 2).after([ask(MAPPED, Ask { epoch, ..asking(0, 1) })]);
+    let mut team = [Rank::voting(0, 2).sending().after([deadline()]), late];
     round(&mut team);
     assert_eq!(round(&mut team)[1], "revoke1:stale_ticket");
 }
@@ -139,19 +139,8 @@ fn a_missed_send_makes_a_parked_ask_stale() {
 fn altered_ballots_complete_nothing_that_is_unfinished() {
     let forged = || Input::Tally(ballots(&[done(0), done(1)]));
     let mut rank = copying(0);
-    rank.expect(forged(), "").expect(broke(STREAM, 0), "withdraw2 halt2");
+    rank.expect(forged(), "").expect(broken(copied(STREAM, 0)), "withdraw2 halt2");
     rank.expect(forged(), "-deadline =backend+lease");
     done(1).expect(Input::Tally(vec![Ballot::new()]), "stale");
     copying(0).after([stop()]).expect(forged(), "stale");
-}
-
-#[test]
-fn a_poll_ends_when_all_ranks_are_in_it_and_one_is_content() {
-    let poll = |short, expired| Call::Poll { side: Side::Gen, short, expired };
-    let over = |calls: &[Call], ruled| Call::poll_is_over(calls, Side::Gen, ruled);
-    assert!(!over(&[poll(2, false), poll(2, false)], 1));
-    assert!(over(&[poll(2, false), poll(1, false)], 1));
-    assert!(over(&[poll(2, false), poll(2, true)], 0));
-    assert!(!over(&[poll(0, true), Call::Wait], 1));
-    assert!(!Call::poll_is_over(&[poll(0, true)], Side::Ctx, 1));
 }
