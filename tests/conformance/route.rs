@@ -59,6 +59,8 @@ macro_rules! essential {
             pages { whole_blocks compressed_entries kernel_blocks_under_mamba_pages }
             shapes { odd_sizes_and_addresses larger_than_staging }
             streaming { gen_copies_before_the_stream_is_finished }
+            growth { tables_grow_chunk_by_chunk }
+            sharing { a_prefix_of_a_send several_receives_of_one_send }
             interruptions { no_byte_lands_after_a_cancel }
         }
     };
@@ -78,6 +80,8 @@ macro_rules! all {
                 layers_and_token_chunks a_late_asker_gets_the_whole_stream
                 marks_wait_for_their_events_in_order a_burst_of_marks_moves_each_byte_once
             }
+            growth { gen_copies_before_the_last_block_exists a_mark_without_its_blocks_is_a_gap }
+            sharing { state_and_dropped_windows_have_no_prefix decode_appends_and_sends_on }
             lifecycle {
                 nothing_is_offered_before_ctx_is_ready nothing_is_written_before_gen_is_ready
                 aux_arrives_with_the_cache handles_are_waited_polled_and_awaited

@@ -136,7 +136,7 @@ fn a_long_frame_is_refused_by_its_prefix_alone() {
 fn each_list_in_a_frame_has_a_limit() {
     let layout = Arc::new(tcp().layouts().remove(0));
     let offer = |tables, aux| {
-        Frame::ToGen(ToGen::Offer(Offer { attempt: Attempt(1), part: Part::ALL, tables, aux }))
+        Frame::ToGen(ToGen::Offer(Offer { tables, aux, ..Offer::new(Attempt(1), Part::ALL) }))
     };
     let aux = |fill: &dyn Fn(&mut Aux)| {
         let mut aux = Aux::default();
@@ -146,7 +146,16 @@ fn each_list_in_a_frame_has_a_limit() {
     let ask = |groups| {
         let want = Arc::new(Want { tokens: 1, ranges: vec![Vec::new(); groups] });
         let rank_id = RankId { instance: 1, rank: 0, size: 1 };
-        Frame::ToCtx(ToCtx::Ask(Ask { id: 1, attempt: Attempt(1), epoch: None, rank_id, want }))
+        Frame::ToCtx(ToCtx::Ask(Ask {
+            id: 1,
+            attempt: Attempt(1),
+            epoch: None,
+            rank_id,
+            want,
+            receive: 1.into(),
+            prefix: false,
+            version_1: false,
+        }))
     };
     let member = Member { address: String::new(), layout: layout.clone() };
     let head_route = HeadRoute { src: 0, dst: 0, heads: 0..1 };

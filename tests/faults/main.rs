@@ -20,9 +20,12 @@ macro_rules! on_tcp_and_shm {
 
 mod aborts;
 mod authentication;
+mod cancellation;
 mod checksums;
 mod dialling;
+mod holds;
 mod identity;
+mod independent;
 mod layouts;
 mod limits;
 mod liveness;
@@ -34,6 +37,7 @@ mod observability;
 mod ordering;
 mod partitions;
 mod processes;
+mod receivers;
 mod rig;
 mod shutdown;
 mod teams;

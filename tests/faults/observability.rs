@@ -103,3 +103,52 @@ fn metrics_count_bytes_latency_failures_and_blocks() {
     assert_eq!((sent.usage.held, sent.usage.blocks, sent.quarantined_blocks), (4, 64, 0));
     assert_eq!((sent.links, sent.receives), (1, SideMetrics::default()));
 }
+
+/// A log's writer that calls kvferry, as an exporter of metrics might.
+struct CallsBack(Arc<std::sync::OnceLock<Team>>, std::sync::mpsc::Sender<String>);
+
+impl std::io::Write for CallsBack {
+    fn write(&mut self, line: &[u8]) -> std::io::Result<usize> {
+        self.0.get().into_iter().for_each(|team| drop(team[0].metrics()));
+        let _ = self.1.send(String::from_utf8_lossy(line).into());
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
+#[test]
+fn a_subscriber_may_call_kvferry_and_hears_of_differing_aux_data() {
+    alone(|| {
+        let (decode, (lines, log)) =
+            (Arc::new(std::sync::OnceLock::new()), std::sync::mpsc::channel());
+        let seen = decode.clone();
+        let writer = move || CallsBack(seen.clone(), lines.clone());
+        let spans = tracing_subscriber::fmt::format::FmtSpan::FULL;
+        tracing_subscriber::fmt()
+            .with_max_level(tracing::Level::DEBUG)
+            .with_span_events(spans)
+            .with_writer(writer)
+            .init();
+        let ctx = small(Backend::Tcp).shape(1, 2).start();
+        let decode = decode.get_or_init(|| small(Backend::Tcp).start());
+        for (id, given, expected) in [(1, [vec![], vec![42]], 42), (2, [vec![41], vec![42]], 41)] {
+            let sends = ctx.each_with(given.into(), |rank, tokens| {
+                let mut aux = Aux::default();
+                aux.first_tokens = tokens;
+                rank.respond_and_send_async(
+                    SendRequest::new(id, rank.prefill(id, FEW)).with_aux(aux),
+                )
+                .unwrap()
+            });
+            let received = decode[0].receive(sends[0].ticket(), FEW).wait().unwrap();
+            assert_eq!(received.aux().first_tokens, [expected]);
+            ctx.sent(sends);
+        }
+        let mut lines = std::iter::repeat_with(|| log.recv_timeout(PATIENCE).unwrap());
+        let warning = lines.find(|line| line.contains("different aux data")).unwrap();
+        assert!(warning.contains("WARN") && warning.contains("id=2"), "{warning}");
+    });
+}

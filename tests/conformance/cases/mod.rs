@@ -1,10 +1,12 @@
 //! The cases that run on every [`Route`](crate::route::Route).
 
+pub mod growth;
 pub mod interruptions;
 pub mod kinds;
 pub mod lifecycle;
 pub mod pages;
 pub mod shapes;
+pub mod sharing;
 pub mod streaming;
 pub mod sync;
 

@@ -121,6 +121,9 @@ impl Mock {
             epoch: None,
             rank_id: RANK_ID,
             want,
+            receive: id.into(),
+            prefix: false,
+            version_1: false,
         }))
     }
 
@@ -159,7 +162,7 @@ impl Mock {
     }
 
     pub fn offer(&mut self, attempt: Attempt, tables: Option<Tables>) {
-        let offer = Offer { attempt, part: Part::ALL, tables: tables.map(Arc::new), aux: None };
+        let offer = Offer { tables: tables.map(Arc::new), ..Offer::new(attempt, Part::ALL) };
         self.say(Frame::ToGen(ToGen::Offer(offer)));
     }
 
@@ -170,6 +173,6 @@ impl Mock {
     }
 
     pub fn seal(&mut self, attempt: Attempt) {
-        self.say(Frame::ToGen(ToGen::Sealed { attempt, digest: 0 }));
+        self.say(Frame::ToGen(ToGen::Sealed { attempt, seal: Default::default() }));
     }
 }
