@@ -114,5 +114,9 @@ mod layouts_page {}
 mod workflows_page {}
 
 #[cfg(doctest)]
+#[doc = include_str!("../docs/engines.md")]
+mod engines_page {}
+
+#[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 mod readme {}
