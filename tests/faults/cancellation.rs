@@ -1,7 +1,6 @@
 //! Giving a request up at any moment harms neither the engine's blocks nor its team.
 
 use std::pin::pin;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 use std::task::{Context, Waker};
 
@@ -137,27 +136,6 @@ fn handles_dropped_in_any_order_harm_no_team() {
     all_end();
     assert_eq!(send_error(sends.remove(0)).cause(), Cause::Cancelled);
     transfer(&ctx, &decode, 4, FEW);
-}
-
-#[test]
-fn shutdown_returns_only_after_the_engines_all_gather() {
-    let (spec, mut gathers) = (small(Backend::Tcp).shape(2, 1), ThreadGather::team(2));
-    let ((entered, has_entered), returned) = (mpsc::channel(), Arc::new(AtomicBool::new(false)));
-    let inside = returned.clone();
-    gathers[0].on_call = Box::new(move |earlier| {
-        if earlier == 1 {
-            entered.send(()).unwrap();
-            std::thread::sleep(3 * SOON);
-            inside.store(true, Ordering::SeqCst);
-        }
-    });
-    let ctx = spec.start_with(spec.layouts(), gathers);
-    let send = ctx[0].send(1, FEW);
-    send.wait_timeout(std::time::Duration::ZERO);
-    has_entered.recv_timeout(PATIENCE).unwrap();
-    ctx[1].shutdown().unwrap();
-    ctx[0].shutdown().unwrap();
-    assert!(returned.load(Ordering::SeqCst));
 }
 
 #[test]

@@ -159,7 +159,7 @@ fn two_prefills_may_use_one_id() {
         sends.iter().map(|(send, content)| receive_as(&decode[0], send.ticket(), *content));
     let receives: Vec<_> = receives.collect();
     assert_eq!(decode[0].check_gen_transfer_status(Wait::ALL).completed, [100, 200]);
-    decode.received(receives);
+    receives.into_iter().for_each(|receive| drop(decode.received(vec![receive])));
     decode.check();
 }
 

@@ -81,15 +81,18 @@ impl Spec {
 
     /// Starts the ranks, which agree over kvferry's own all-gather.
     pub fn start_builtin(&self) -> Team {
+        self.start_with(self.layouts(), self.builtin_gathers())
+    }
+
+    pub fn builtin_gathers(&self) -> Vec<TcpAllGather> {
         let (size, config) = (self.size(), &self.config);
         let rendezvous = Rendezvous::bind("127.0.0.1:0", config).unwrap();
         let address = rendezvous.address().to_string();
         let listeners = std::iter::once(Some(rendezvous)).chain(std::iter::repeat_with(|| None));
-        let gathers = together((0..size).zip(listeners), |(rank, listener)| match listener {
+        together((0..size).zip(listeners), |(rank, listener)| match listener {
             Some(rendezvous) => rendezvous.accept(size).unwrap(),
             None => TcpAllGather::join(&address, rank, size, config).unwrap(),
-        });
-        self.start_with(self.layouts(), gathers)
+        })
     }
 
     pub fn start_with(&self, layouts: Vec<Layout>, gathers: Vec<impl AllGather + 'static>) -> Team {

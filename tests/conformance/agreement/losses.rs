@@ -3,7 +3,7 @@
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-use kvferry::{Cause, State, Transceiver, Wait};
+use kvferry::{AllGather, Cause, State, Transceiver, Wait};
 
 use super::{both, spec};
 use crate::cases::MOMENT;
@@ -34,11 +34,51 @@ fn a_dead_rank_fails_the_others_at_once() {
     }
 }
 
+/// An all-gather that, after the team's start, enters no round until its sender is dropped.
+struct Frozen<G>(G, Option<mpsc::Receiver<()>>, bool);
+
+impl<G: AllGather> AllGather for Frozen<G> {
+    fn rank(&self) -> u32 {
+        self.0.rank()
+    }
+
+    fn size(&self) -> u32 {
+        self.0.size()
+    }
+
+    fn all_gather(
+        &mut self,
+        value: &[u8],
+        timeout: Duration,
+    ) -> Result<Vec<Vec<u8>>, Box<dyn std::error::Error + Send + Sync>> {
+        if std::mem::replace(&mut self.2, true) {
+            self.1.iter().for_each(|thaw| drop(thaw.recv()));
+        }
+        self.0.all_gather(value, timeout)
+    }
+}
+
+/// Starts a team of which one rank is silent until the sender is dropped.
+fn with_silent_rank(
+    spec: &Spec,
+    gathers: Vec<impl AllGather + 'static>,
+    silent: u32,
+) -> (Team, mpsc::Sender<()>) {
+    let (thaw, thawed) = mpsc::channel();
+    let mut thawed = Some(thawed);
+    let gathers = gathers.into_iter().map(|gather| {
+        let thawed = thawed.take_if(|_| gather.rank() == silent);
+        Frozen(gather, thawed, false)
+    });
+    (spec.start_with(spec.layouts(), gathers.collect()), thaw)
+}
+
 #[test]
 fn a_silent_rank_is_named_and_does_not_complete_alone_later() {
     let ctx = spec(1).start();
     for silent in [0, 1] {
-        let decode = impatient(2).start_builtin();
+        let (decode, thaw) =
+            with_silent_rank(&impatient(2), impatient(2).builtin_gathers(), silent as u32);
         let send = ctx[0].send(1, 30);
         let mut receives = decode.receive(send.ticket(), 30);
         // Both ranks have their bytes, so both will vote for completion.
@@ -48,13 +88,14 @@ fn a_silent_rank_is_named_and_does_not_complete_alone_later() {
         let late = receives.remove(silent);
         let failed = failure(receives.remove(0).wait(), Cause::RankLost);
         assert!(failed.error().detail().contains(&format!("rank {silent}")), "{failed}");
+        drop(thaw);
         failure(late.wait(), Cause::RankLost);
     }
 }
 
 #[test]
 fn a_silent_rank_bounds_polls_and_awaits() {
-    let ctx = impatient(3).start();
+    let (ctx, _thaw) = with_silent_rank(&impatient(3), ThreadGather::team(3), 2);
     let mut sends = ctx.send(1, 30);
     let awaited = sends.remove(1);
     assert_eq!(awaited.wait_timeout(Duration::ZERO), State::InProgress);
@@ -98,8 +139,12 @@ fn a_rank_that_shuts_down_during_a_round_leaves_after_it() {
         let waits =
             scope.spawn(|| ctx.each_with(sends, |_, it| it.wait().unwrap_err().error().cause()));
         in_round.recv().unwrap();
-        ctx[1].shutdown().unwrap();
+        let shuts_down = scope.spawn(|| ctx[1].shutdown());
+        eventually("the rank has stopped", || ctx[1].status().stopped.is_some());
+        std::thread::sleep(MOMENT);
+        assert!(!shuts_down.is_finished(), "shutdown returned during the engine's all-gather");
         resume.send(()).unwrap();
+        shuts_down.join().unwrap().unwrap();
         assert_eq!(waits.join().unwrap(), [Cause::RankLost, Cause::ShutDown]);
     });
     assert!(start.elapsed() < PATIENCE / 2);
