@@ -52,7 +52,7 @@ impl<G: AllGather> AllGather for Frozen<G> {
         timeout: Duration,
     ) -> Result<Vec<Vec<u8>>, Box<dyn std::error::Error + Send + Sync>> {
         if std::mem::replace(&mut self.2, true) {
-            self.1.iter().for_each(|thaw| drop(thaw.recv()));
+            self.1.iter().flatten().for_each(drop);
         }
         self.0.all_gather(value, timeout)
     }

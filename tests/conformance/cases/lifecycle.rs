@@ -44,10 +44,11 @@ pub fn nothing_is_written_before_gen_is_ready(route: Route) {
     trigger.fire();
     complete(&ctx, &decode, vec![send], vec![receive]);
 
-    let (send, receive, _unfired) = gated(2);
+    let (send, receive, trigger) = gated(2);
     receive.cancel();
-    failure(receive.wait(), Cause::Cancelled);
     failure(send.wait(), Cause::Cancelled);
+    trigger.fire();
+    failure(receive.wait(), Cause::Cancelled);
     decode.check();
 }
 
