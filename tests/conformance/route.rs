@@ -74,7 +74,10 @@ macro_rules! all {
                 windows_with_sinks mla_with_an_indexer quantised_with_scales mamba
                 heads_that_vary_by_layer attention_dp helix prefix_reuse groups_that_share_blocks
             }
-            pages { an_unfinished_whole_block_waits sides_that_page_differently_are_refused }
+            pages {
+                prefixes_of_a_stream_whose_tables_grow an_unfinished_whole_block_waits
+                sides_that_page_differently_are_refused
+            }
             shapes { uneven_and_non_dividing more_ranks_than_heads orders_and_block_sizes }
             streaming {
                 layers_and_token_chunks a_late_asker_gets_the_whole_stream

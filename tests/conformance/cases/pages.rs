@@ -2,8 +2,8 @@
 
 use kvferry::Element::{Bf16, U8};
 use kvferry::{
-    Buffer, Cause, Geometry, Group, Layout, Order, Paging, ReceiveRequest, Role, Shard, State,
-    Tensor,
+    Buffer, Cause, Geometry, Group, Layout, Order, Paging, ReceiveRequest, Role, SendRequest,
+    Shard, State, Tensor,
 };
 
 use super::{MOMENT, held_back, open_stream, produce};
@@ -107,6 +107,29 @@ pub fn kernel_blocks_under_mamba_pages(route: Route) {
             route.transfer(&ctx, &decode, id, tokens);
         }
         stream(&ctx, &decode, 100, 17, &[6, 18, 45]);
+    }
+}
+
+pub fn prefixes_of_a_stream_whose_tables_grow(route: Route) {
+    let latent = |layer| Tensor::new(layer, Role::Latent, Bf16, 1, 32);
+    let model = [latent(0), latent(1).with_whole_blocks(), latent(2).with_tokens_per_entry(4)];
+    let (ctx, decode) = route.pair(&Geometry::from_iter(model));
+    for wanted in [3, 16, 21, 45] {
+        let (id, pool) = (wanted.into(), ctx[0].pool());
+        let blocks = ctx[0].prefill(id, 45);
+        let none_yet = pool.share(45, vec![vec![None; 6]; 3]).unwrap();
+        let mut stream = ctx[0].respond_and_stream(SendRequest::new(id, none_yet)).unwrap();
+        let request = decode[0].request(stream.ticket(), wanted).prefix();
+        let receive = decode[0].request_and_receive_async(request).unwrap();
+        for edge in [5u32, 21, 45] {
+            let so_far = |table: &Vec<_>| table[..edge.div_ceil(8) as usize].to_vec();
+            let tables = blocks.tables().iter().map(so_far).collect();
+            stream.add_blocks(&pool.share(edge, tables).unwrap()).unwrap();
+            stream.mark_ready(0..3, edge, None);
+            std::thread::sleep(MOMENT / 3);
+        }
+        drop(blocks);
+        complete(&ctx, &decode, vec![stream.finish(None, None)], vec![receive]);
     }
 }
 
