@@ -68,7 +68,7 @@ mod tests {
     use crate::Cause;
 
     #[test]
-    fn only_a_whole_card_from_this_host_with_large_enough_regions_is_read() {
+    fn only_whole_connect_info_from_this_host_with_large_enough_regions_is_read() {
         let region = Region { handle: [[7; 32]; 2], offset: 512, bytes: 4096 };
         let connect_info =
             CudaConnectInfo { host: "here".into(), process: 1, export: 2, regions: vec![region] };

@@ -157,9 +157,13 @@ impl Device {
         ipc::export(self.context, regions, owner)
     }
 
-    /// Maps the regions of a peer's card, which must have at least these sizes.
-    pub fn import(self: &Arc<Self>, card: &[u8], sizes: &[u64]) -> Result<Box<dyn Mapping>> {
-        ipc::import(self.context, card, sizes)
+    /// Maps the regions of a peer's connect info, which must have at least these sizes.
+    pub fn import(
+        self: &Arc<Self>,
+        connect_info: &[u8],
+        sizes: &[u64],
+    ) -> Result<Box<dyn Mapping>> {
+        ipc::import(self.context, connect_info, sizes)
     }
 
     pub(super) fn take_launcher(&self) -> Result<Launcher> {

@@ -17,7 +17,7 @@ use crate::error::ensure;
 use crate::{Readiness, Result, Trigger};
 
 /// Threads for one GPU. Beyond this, marks share them and may be seen late, but never early.
-const MAX_LOOKOUTS: usize = 128;
+const MAX_WATCHERS: usize = 128;
 
 /// A stream's unfired marks that are waking [`Event`]s. With many more its owner would block.
 const MAX_WAKING_MARKS: usize = 24;
@@ -94,7 +94,7 @@ fn fired() -> Readiness {
 }
 
 /// Names a stream.
-type Line = (usize, Option<ThreadId>);
+type StreamId = (usize, Option<ThreadId>);
 
 #[derive(Debug)]
 struct StreamWatcher {
@@ -102,7 +102,7 @@ struct StreamWatcher {
     /// Cloned for each mark that has not fired.
     load: Arc<()>,
     /// The stream of its latest mark.
-    line: Option<Line>,
+    stream_id: Option<StreamId>,
 }
 
 impl StreamWatcher {
@@ -114,7 +114,7 @@ impl StreamWatcher {
                 Err(fault) => trigger.fail(fault.into()),
             }
         })?;
-        Ok(Self { waiter, load: Arc::default(), line: None })
+        Ok(Self { waiter, load: Arc::default(), stream_id: None })
     }
 
     fn pending(&self) -> usize {
@@ -134,10 +134,11 @@ impl StreamWatchers {
     /// The stream must be live, and the context current.
     unsafe fn mark(&self, context: &'static Context, stream: sys::CUstream) -> Result<Readiness> {
         let thread = (stream as usize == PER_THREAD_STREAM).then(|| thread::current().id());
-        let (line, mut all) = (Some((stream as usize, thread)), lock(&self.all));
-        let ahead = |it: &StreamWatcher| if it.line == line { 0 } else { 1 + it.pending() };
+        let (stream_id, mut all) = (Some((stream as usize, thread)), lock(&self.all));
+        let ahead =
+            |it: &StreamWatcher| if it.stream_id == stream_id { 0 } else { 1 + it.pending() };
         let index = match all.iter().map(ahead).zip(0..).min() {
-            Some((ahead, index)) if ahead <= 1 || all.len() == MAX_LOOKOUTS => index,
+            Some((ahead, index)) if ahead <= 1 || all.len() == MAX_WATCHERS => index,
             _ => {
                 all.push(StreamWatcher::spawn(context)?);
                 all.len() - 1
@@ -147,7 +148,7 @@ impl StreamWatchers {
         let mark = Event::new(context, watcher.pending() < MAX_WAKING_MARKS)?;
         // SAFETY: the caller vouches for the stream.
         unsafe { mark.record(stream) }?;
-        watcher.line = line;
+        watcher.stream_id = stream_id;
         let (readiness, trigger) = Readiness::manual();
         watcher.waiter.watch(Arc::new(mark), (trigger, watcher.load.clone()));
         Ok(readiness)

@@ -8,11 +8,11 @@ const SEGMENT: u32 = 256;
 const BUNDLE: u64 = 32;
 const INLINE_WORDS: usize = 120;
 
-pub const MAX_LANES: usize = 1024;
+pub const MAX_COPIES: usize = 1024;
 pub const MAX_SPANS: usize = 16_384;
 const LEADING_SPANS: usize = 3072;
 pub const MAX_DESCRIPTION: usize =
-    MAX_LANES * size_of::<KernelHeadCopy>() + MAX_SPANS * size_of::<Span>();
+    MAX_COPIES * size_of::<KernelHeadCopy>() + MAX_SPANS * size_of::<Span>();
 
 /// The kernels count segments in 32 bits.
 const MAX_SEGMENTS: u64 = 1 << 31;
@@ -56,8 +56,8 @@ pub fn end_code(end: End) -> u32 {
     }
 }
 
-fn token_segments(head_copy: &HeadCopy) -> u64 {
-    u64::from(head_copy.heads) * u64::from(head_copy.head_bytes.div_ceil(SEGMENT))
+fn token_segments(copy: &HeadCopy) -> u64 {
+    u64::from(copy.heads) * u64::from(copy.head_bytes.div_ceil(SEGMENT))
 }
 
 pub fn check_size(tile: &Tile) -> Result<()> {
@@ -84,7 +84,7 @@ fn are_regular(spans: &[Span]) -> bool {
 /// A step's first head copy and span.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct TileCursor {
-    head_copy: usize,
+    copy: usize,
     span: usize,
 }
 
@@ -99,20 +99,19 @@ pub struct KernelStep<'a> {
 
 impl<'a> KernelStep<'a> {
     /// An `idle` GPU gets a short step, and runs it while the next one is being described.
-    pub fn at(tile: &'a Tile, TileCursor { head_copy, span }: TileCursor, idle: bool) -> Self {
-        let (copies, spans) = (&tile.copies()[head_copy..], &tile.spans()[span..]);
+    pub fn at(tile: &'a Tile, TileCursor { copy, span }: TileCursor, idle: bool) -> Self {
+        let (copies, spans) = (&tile.copies()[copy..], &tile.spans()[span..]);
         if copies.is_empty() || spans.is_empty() {
             return Self { tile, copies: &[], spans: &[], regular: false, next: None };
         }
         let most = if idle && spans.len() >= 2 * LEADING_SPANS { LEADING_SPANS } else { MAX_SPANS };
         let next = if spans.len() > most {
-            Some(TileCursor { head_copy, span: span + most })
+            Some(TileCursor { copy, span: span + most })
         } else {
-            (copies.len() > MAX_LANES)
-                .then_some(TileCursor { head_copy: head_copy + MAX_LANES, span: 0 })
+            (copies.len() > MAX_COPIES).then_some(TileCursor { copy: copy + MAX_COPIES, span: 0 })
         };
         let (copies, spans) =
-            (&copies[..copies.len().min(MAX_LANES)], &spans[..spans.len().min(most)]);
+            (&copies[..copies.len().min(MAX_COPIES)], &spans[..spans.len().min(most)]);
         Self { tile, copies, spans, regular: are_regular(spans), next }
     }
 
@@ -144,10 +143,10 @@ impl<'a> KernelStep<'a> {
         };
         let to =
             if inline { params.words.as_mut_ptr().cast() } else { host as *mut KernelHeadCopy };
-        for (index, head_copy) in self.copies.iter().enumerate() {
+        for (index, copy) in self.copies.iter().enumerate() {
             // SAFETY: either place has room for the head copies and then the spans.
-            unsafe { to.add(index).write(self.head_copy(head_copy, params.bundles)) };
-            params.bundles += (token_segments(head_copy) * tokens).div_ceil(BUNDLE) as u32;
+            unsafe { to.add(index).write(self.kernel_copy(copy, params.bundles)) };
+            params.bundles += (token_segments(copy) * tokens).div_ceil(BUNDLE) as u32;
         }
         // SAFETY: as above.
         unsafe {
@@ -163,21 +162,21 @@ impl<'a> KernelStep<'a> {
         params
     }
 
-    fn head_copy(&self, head_copy: &HeadCopy, first_bundle: u32) -> KernelHeadCopy {
-        let places = [(End::Src, head_copy.src), (End::Dst, head_copy.dst)].map(|(end, place)| {
+    fn kernel_copy(&self, copy: &HeadCopy, first_bundle: u32) -> KernelHeadCopy {
+        let places = [(End::Src, copy.src), (End::Dst, copy.dst)].map(|(end, place)| {
             if self.tile.packed() == Some(end) {
-                [self.tile.cell(end, head_copy, &self.spans[0]).address, 0, 0, 0]
+                [self.tile.cell(end, copy, &self.spans[0]).address, 0, 0, 0]
             } else {
                 [place.address, place.block, place.head, place.token]
             }
         });
         KernelHeadCopy {
             places,
-            heads: head_copy.heads,
-            head_bytes: head_copy.head_bytes,
-            number: head_copy.number,
-            token_major: head_copy.token_major.into(),
-            row_segments: head_copy.head_bytes.div_ceil(SEGMENT),
+            heads: copy.heads,
+            head_bytes: copy.head_bytes,
+            number: copy.number,
+            token_major: copy.token_major.into(),
+            row_segments: copy.head_bytes.div_ceil(SEGMENT),
             first_bundle,
         }
     }

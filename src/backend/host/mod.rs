@@ -34,17 +34,17 @@ pub unsafe fn copy(tile: &Tile) {
 /// That end of the tile must be readable.
 pub unsafe fn checksum(tile: &Tile, end: End) -> u64 {
     let mut sum = 0u64;
-    for head_copy in tile.copies() {
+    for copy in tile.copies() {
         for span in tile.spans() {
-            let cell = tile.cell(end, head_copy, span);
-            for head in 0..head_copy.heads {
+            let cell = tile.cell(end, copy, span);
+            for head in 0..copy.heads {
                 for token in 0..span.tokens {
                     let row =
                         cell.address + u64::from(head) * cell.head + u64::from(token) * cell.token;
-                    let salt = digest::row_salt(head_copy.number, head, span.position + token);
+                    let salt = digest::row_salt(copy.number, head, span.position + token);
                     // SAFETY: the row lies inside the tile.
                     sum = sum.wrapping_add(unsafe {
-                        row_sum(row as *const u8, head_copy.head_bytes as usize, salt)
+                        row_sum(row as *const u8, copy.head_bytes as usize, salt)
                     });
                 }
             }

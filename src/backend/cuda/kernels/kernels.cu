@@ -1,9 +1,9 @@
-// Expands a tile's lanes and spans on the device. After a change, run build.py.
+// Expands a tile's head copies and spans on the device. After a change, run build.py.
 //
-// A row (one head of one token) is cut into segments of at most SEGMENT bytes, and a lane's
+// A row (one head of one token) is cut into segments of at most SEGMENT bytes, and a head copy's
 // segments are numbered in packed order. A warp takes 32 of them at a time, a bundle: each thread
 // locates one, and then all threads move them together. So the work is even whatever the shapes
-// of lanes and spans, and the divisions are paid once a segment.
+// of head copies and spans, and the divisions are paid once a segment.
 
 typedef unsigned int u32;
 typedef unsigned long long u64;
@@ -17,7 +17,7 @@ struct Place {
     u64 address, block, head, token;
 };
 
-struct Lane {
+struct HeadCopy {
     Place src, dst;
     u32 heads, head_bytes, number, token_major, row_segments, first_bundle;
 };
@@ -27,22 +27,23 @@ struct Span {
 };
 
 struct Params {
-    // The lanes and then the spans. If null, they are in `words`.
+    // The head copies and then the spans. If null, they are in `words`.
     const u64 *uploaded;
-    u32 lanes, spans, tokens, bundles, usual_tokens, packed;
+    u32 copies, spans, tokens, bundles, usual_tokens, packed;
     // If set, a span is only its two blocks. It starts them, with the usual tokens or the rest.
     u32 regular, first_position;
     u64 words[INLINE_WORDS];
 };
 
-static_assert(sizeof(Lane) == 88 && sizeof(Span) == 28 && sizeof(Params) == 1000, "see step.rs");
+static_assert(sizeof(HeadCopy) == 88 && sizeof(Span) == 28 && sizeof(Params) == 1000,
+              "see step.rs");
 
 constexpr u32 WARP = 32, ALL = ~0u;
 constexpr u32 DEPTH = 4;
 
 struct Segment {
     u64 src, dst;
-    // No bytes past the lane's end. `offset` is the segment's place in its row.
+    // No bytes past the head copy's end. `offset` is the segment's place in its row.
     u32 bytes, offset;
     u32 number, head, position;
 };
@@ -77,30 +78,31 @@ __device__ __forceinline__ Span span_of(const Params &params, const void *all, u
     return span;
 }
 
-__device__ __forceinline__ Segment locate(const Params &params, const Lane *lanes, u32 bundle) {
-    const Lane &lane =
-        lanes[search(0, params.lanes, bundle, [=](u32 at) { return lanes[at].first_bundle; })];
+__device__ __forceinline__ Segment locate(const Params &params, const HeadCopy *copies,
+                                          u32 bundle) {
+    const HeadCopy &copy =
+        copies[search(0, params.copies, bundle, [=](u32 at) { return copies[at].first_bundle; })];
 
-    u32 index = (bundle - lane.first_bundle) * WARP + threadIdx.x % WARP;
-    u32 row = index / lane.row_segments, offset = index % lane.row_segments * SEGMENT;
-    if (row >= params.tokens * lane.heads) return {};
+    u32 index = (bundle - copy.first_bundle) * WARP + threadIdx.x % WARP;
+    u32 row = index / copy.row_segments, offset = index % copy.row_segments * SEGMENT;
+    if (row >= params.tokens * copy.heads) return {};
 
-    Span span = span_of(params, lanes + params.lanes, row / lane.heads);
-    u32 in_cell = row - span.before * lane.heads;
-    u32 width = lane.token_major ? lane.heads : span.tokens;
+    Span span = span_of(params, copies + params.copies, row / copy.heads);
+    u32 in_cell = row - span.before * copy.heads;
+    u32 width = copy.token_major ? copy.heads : span.tokens;
     u32 outer = in_cell / width, inner = in_cell % width;
-    u32 head = lane.token_major ? inner : outer, token = lane.token_major ? outer : inner;
+    u32 head = copy.token_major ? inner : outer, token = copy.token_major ? outer : inner;
 
     auto address = [&](u32 end, const Place &place, u32 block, u32 first_token) {
-        if (params.packed == end) return place.address + (u64)row * lane.head_bytes + offset;
+        if (params.packed == end) return place.address + (u64)row * copy.head_bytes + offset;
         return place.address + block * place.block + head * place.head +
                (first_token + token) * place.token + offset;
     };
-    return {address(SRC, lane.src, span.src_block, span.src_token),
-            address(DST, lane.dst, span.dst_block, span.dst_token),
-            min(lane.head_bytes - offset, SEGMENT),
+    return {address(SRC, copy.src, span.src_block, span.src_token),
+            address(DST, copy.dst, span.dst_block, span.dst_token),
+            min(copy.head_bytes - offset, SEGMENT),
             offset,
-            lane.number,
+            copy.number,
             head,
             span.position + token};
 }
@@ -110,15 +112,15 @@ template <typename Visit> __device__ void for_each_bundle(const Params &params, 
     __shared__ u64 words[INLINE_WORDS];
     if (!params.uploaded) {
         u32 bytes =
-            params.lanes * sizeof(Lane) + params.spans * (params.regular ? 8 : sizeof(Span));
+            params.copies * sizeof(HeadCopy) + params.spans * (params.regular ? 8 : sizeof(Span));
         for (u32 at = threadIdx.x; at * 8 < bytes; at += blockDim.x) words[at] = params.words[at];
         __syncthreads();
     }
-    const Lane *lanes = (const Lane *)(params.uploaded ? params.uploaded : words);
+    const HeadCopy *copies = (const HeadCopy *)(params.uploaded ? params.uploaded : words);
     u32 warps = blockDim.x / WARP;
     for (u32 bundle = blockIdx.x * warps + threadIdx.x / WARP; bundle < params.bundles;
          bundle += gridDim.x * warps)
-        visit(locate(params, lanes, bundle));
+        visit(locate(params, copies, bundle));
 }
 
 // Moves a bundle in units of T, with DEPTH loads in flight for each thread. Neighbouring threads

@@ -2,7 +2,7 @@
 
 use super::tiles::{Case, contiguous};
 use super::*;
-use crate::backend::cuda::step::{MAX_LANES, MAX_SPANS};
+use crate::backend::cuda::step::{MAX_COPIES, MAX_SPANS};
 use crate::backend::host;
 use crate::layout::End;
 
@@ -61,7 +61,8 @@ fn random_tiles_match_the_host() {
 #[ignore = "needs a GPU"]
 fn tiles_of_extreme_shapes_match_the_host() {
     let mut driver = Driver::new(0.5);
-    let shapes = [(1, 2 * MAX_SPANS + 5, 2, 16), (2 * MAX_LANES + 5, 3, 2, 32), (1, 1, 1, 1 << 20)];
+    let shapes =
+        [(1, 2 * MAX_SPANS + 5, 2, 16), (2 * MAX_COPIES + 5, 3, 2, 32), (1, 1, 1, 1 << 20)];
     for (seed, (copies, spans, block, widest)) in (0..24).zip(shapes.into_iter().cycle()) {
         let case = Case::shaped(seed, copies, spans, block, widest);
         let arenas = [(); 2].map(|()| gpu().allocate(case.arena_bytes as u64).unwrap());

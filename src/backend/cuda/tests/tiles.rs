@@ -4,7 +4,7 @@ use fastrand::Rng;
 
 use crate::Cause;
 use crate::backend::cuda::step::{
-    self, KernelStep, MAX_DESCRIPTION, MAX_LANES, MAX_SPANS, TileCursor,
+    self, KernelStep, MAX_COPIES, MAX_DESCRIPTION, MAX_SPANS, TileCursor,
 };
 use crate::layout::{End, HeadCopy, Place, Span, Tile};
 
@@ -118,7 +118,7 @@ pub fn contiguous(src: u64, dst: u64, tokens: u32, head_bytes: u32) -> Tile {
 #[test]
 fn a_description_stays_inside_the_room_that_it_asks_for() {
     let shapes =
-        [(1, 1, 1), (8, 9, 1), (10, 10, 1), (10, 11, 1), (MAX_LANES + 1, MAX_SPANS + 1, 4)];
+        [(1, 1, 1), (8, 9, 1), (10, 10, 1), (10, 11, 1), (MAX_COPIES + 1, MAX_SPANS + 1, 4)];
     for (seed, (copies, spans, steps)) in (0..40).zip(shapes.into_iter().cycle()) {
         let tile = Case::shaped(seed, copies, spans, 1, 1).at(0, 0);
         let at = |cursor| KernelStep::at(&tile, cursor, false);
