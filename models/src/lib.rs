@@ -15,6 +15,7 @@ mod action;
 pub mod catalog;
 mod check;
 mod diagram;
+pub mod links;
 mod property;
 mod rank;
 mod scenario;

@@ -6,6 +6,7 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use clap::Parser;
+use kvferry_models::links::{self, LinkScenario};
 use kvferry_models::seeded::{self, Seeded};
 use kvferry_models::{Scenario, World, catalog, check, sim};
 use serde_json::json;
@@ -58,10 +59,15 @@ enum Command {
 #[derive(Clone)]
 enum Checkable {
     World(Scenario),
+    Links(&'static LinkScenario),
 }
 
 fn checkable(name: &str) -> Result<Checkable, String> {
-    model(name).map(Checkable::World)
+    if let Some(scenario) = links::MODELS.iter().find(|it| it.name == name) {
+        return Ok(Checkable::Links(scenario));
+    }
+    let others: Vec<_> = links::MODELS.iter().map(|it| it.name).collect();
+    model(name).map(Checkable::World).map_err(|names| format!("{names}, {}", others.join(", ")))
 }
 
 fn model(name: &str) -> Result<Scenario, String> {
@@ -75,6 +81,7 @@ fn check_all(models: &[Checkable], json: bool) -> bool {
         let began = Instant::now();
         let (name, bounds, report) = match *model {
             Checkable::World(scenario) => (scenario.name, scenario.to_string(), check(scenario)),
+            Checkable::Links(it) => (it.name, it.to_string(), links::check(it)),
         };
         let (states, exhausted, violations) = (report.states, report.exhausted, report.violations);
         passed &= violations.is_empty();
@@ -110,7 +117,7 @@ fn check_seeded(diagrams: bool) -> Result<bool, Box<dyn Error>> {
         return Err(format!("the copy fails with every fault off:\n{evidence}").into());
     }
     let mut caught = 0;
-    for Seeded { name, model, breaks, .. } in seeded::FAULTS {
+    for Seeded { name, model, breaks, .. } in seeded::all() {
         let (failed, evidence) = checker.check(model, Some(name))?;
         let found = failed == [*breaks];
         caught += usize::from(found);
@@ -120,8 +127,8 @@ fn check_seeded(diagrams: bool) -> Result<bool, Box<dyn Error>> {
             println!("{evidence}");
         }
     }
-    println!("{caught} of {} seeded faults caught", seeded::FAULTS.len());
-    Ok(caught == seeded::FAULTS.len())
+    println!("{caught} of {} seeded faults caught", seeded::all().count());
+    Ok(caught == seeded::all().count())
 }
 
 fn run(command: Command) -> Result<bool, Box<dyn Error>> {
@@ -131,6 +138,7 @@ fn run(command: Command) -> Result<bool, Box<dyn Error>> {
                 let worlds =
                     [catalog::SMALL, catalog::LARGE, if deep { catalog::DEEP } else { &[] }];
                 models.extend(worlds.concat().into_iter().map(Checkable::World));
+                models.extend(links::MODELS.iter().map(Checkable::Links));
             }
             check_all(&models, json)
         }

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
+use kvferry_models::links::{self, LinkProperty};
 use kvferry_models::{Property, catalog, seeded};
 
 const PROTOCOL: &str = include_str!("../../PROTOCOL.md");
@@ -31,7 +32,8 @@ fn rules() -> Vec<(usize, &'static str)> {
 }
 
 fn properties() -> Vec<&'static str> {
-    Property::ALL.iter().map(|it| it.name()).collect()
+    let links = LinkProperty::ALL.iter().map(|it| it.name());
+    Property::ALL.iter().map(|it| it.name()).chain(links).collect()
 }
 
 #[test]
@@ -70,7 +72,10 @@ fn the_manual_lists_every_model_property_and_seeded_fault() {
     for model in catalog::all() {
         assert!(row(model.name).ends_with(&format!("| {} |", model.states)), "{}", model.name);
     }
-    for fault in seeded::FAULTS {
+    for model in links::MODELS {
+        assert!(row(model.name).ends_with(&format!("| {} |", model.states)), "{}", model.name);
+    }
+    for fault in seeded::all() {
         assert!(row(fault.breaks).contains(&format!("`{}`", fault.name)), "{}", fault.name);
     }
 }

@@ -28,6 +28,11 @@ pub struct Seeded {
     pub(crate) edits: &'static [[&'static str; 3]],
 }
 
+/// The seeded faults of every family of models.
+pub fn all() -> impl Iterator<Item = &'static Seeded> {
+    FAULTS.iter().chain(crate::links::FAULTS)
+}
+
 const SWITCH: &str = r#"
 fn seeded(fault: &str) -> bool {
     static ON: std::sync::LazyLock<Option<String>> =
@@ -43,7 +48,7 @@ fn repository() -> &'static Path {
 /// The files of `src/proto` that faults touch, with every fault seeded.
 pub fn edited() -> Result<BTreeMap<&'static str, String>> {
     let mut files = BTreeMap::new();
-    for fault in FAULTS {
+    for fault in all() {
         for &[file, old, new] in fault.edits {
             let original = || fs::read_to_string(repository().join("src/proto").join(file));
             let text: String = files.remove(file).map_or_else(original, Ok)?;

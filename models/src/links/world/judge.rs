@@ -1,0 +1,147 @@
+//! Checks the properties that one rank cannot, and notes the hard cases.
+
+use kvferry::internals::proto::{CtxTeam, ToCtx};
+use kvferry::internals::wire::Frame;
+use kvferry::{Cause, Side};
+
+use super::{GEN, LinkAction, LinkWorld};
+use crate::links::network::Target;
+use crate::links::rank::{DEAD, LinkEnd, RankEvent};
+use crate::links::scenario::GenCall;
+use crate::links::{LinkCase, LinkProperty, LinkScenario};
+
+/// More lookups and dials, and more frames from gen on one link, than any model needs.
+const MAX_DIALS: u64 = 20;
+const MAX_FRAMES: u8 = 20;
+
+impl LinkWorld {
+    /// The first property that breaks is kept.
+    pub(super) fn require(&mut self, holds: bool, property: LinkProperty) {
+        self.broken = self.broken.or((!holds).then_some(property));
+    }
+
+    fn note(&mut self, shows: bool, case: LinkCase) {
+        self.shown |= u16::from(shows) << case as u8;
+    }
+
+    /// The lookup or dial that an action of gen's concerns.
+    fn target(&self, action: LinkAction) -> Option<&Target> {
+        use LinkAction::*;
+        match action {
+            Resolve(lookup) | FailLookup(lookup) => self.network.lookups.get(&lookup),
+            Connect(link) | FailDial(link) | GenReads(link) => {
+                Some(&self.network.wires[&link].target)
+            }
+            _ => None,
+        }
+    }
+
+    fn is_one_team(&self, team: &CtxTeam) -> bool {
+        let callees = team.links.iter().map(|link| self.network.wires.get(&link.id)?.callee);
+        let places = callees.map(|callee| callee.map(|it| (it.rank, it.instance)));
+        places.eq((GEN + 1..self.ranks.len()).map(|rank| Some((rank, team.instance))))
+    }
+
+    /// Judges what gen did in one action, which led from `before` to this state.
+    pub(super) fn judge_step(
+        &mut self,
+        scenario: &LinkScenario,
+        before: &Self,
+        action: LinkAction,
+        events: &[RankEvent],
+    ) {
+        let (target, ticked) = (before.target(action), action == LinkAction::Tick);
+        let mut search_failed = false;
+        for event in events {
+            match event {
+                RankEvent::Answered(_, Ok(team)) => {
+                    let right = self.is_one_team(team) && !scenario.other_model;
+                    self.require(right, LinkProperty::RightTeam);
+                }
+                // An incompatible team is the peer's answer, and a stop fails everything.
+                RankEvent::Answered(attempt, Err(error)) => {
+                    let shared = matches!(error.cause(), Cause::Incompatible | Cause::ShutDown);
+                    let own = target.is_some_and(|target| target.waiting.contains(attempt));
+                    self.require(shared || own, LinkProperty::OwnDial);
+                    self.note(error.detail().contains("has restarted"), LinkCase::MixedInstances);
+                    search_failed |= !shared;
+                }
+                RankEvent::Lookup(number, _, waiting) | RankEvent::Dial(number, _, waiting) => {
+                    self.require(*number < MAX_DIALS, LinkProperty::Finite);
+                    self.note(search_failed && !waiting.is_empty(), LinkCase::SecondSearch);
+                    self.note(target.is_some_and(|it| it.address == DEAD), LinkCase::NextAddress);
+                }
+                RankEvent::Interrupted => self.require(!ticked, LinkProperty::KeptWhileNeeded),
+                RankEvent::Closed(_) => self.note(ticked, LinkCase::Reaped),
+                RankEvent::Finished(_, Ok(())) => {
+                    let lost_one = self.ranks[GEN].ends.len() < scenario.ctx_ranks as usize;
+                    self.note(true, LinkCase::Completed);
+                    self.note(lost_one, LinkCase::Outlived);
+                    self.note(self.instance > 1, LinkCase::Recovered);
+                }
+                RankEvent::Finished(_, Err(cause)) => {
+                    self.require(!self.must_complete, LinkProperty::Completes);
+                    self.note(*cause == Cause::Incompatible, LinkCase::Incompatible);
+                }
+                RankEvent::Send(..) | RankEvent::Opened(..) | RankEvent::Broke(_) => {}
+            }
+        }
+        let few = self.network.wires.values().all(|wire| wire.sent < MAX_FRAMES);
+        self.require(few, LinkProperty::Finite);
+        self.note_frame(before, action);
+    }
+
+    fn note_frame(&mut self, before: &Self, action: LinkAction) {
+        let (LinkAction::CtxReads(link) | LinkAction::GenReads(link)) = action else { return };
+        let wire = &before.network.wires[&link];
+        if action == LinkAction::GenReads(link) {
+            let rejected = matches!(wire.to_gen.frames.front(), Some(Frame::Reject(_)));
+            return self.note(rejected, LinkCase::Rejected);
+        }
+        let end = wire.callee.and_then(|callee| before.ranks[callee.rank].ends.get(&callee.link));
+        match wire.to_ctx.frames.front() {
+            Some(Frame::Propose { .. }) => {
+                self.note(matches!(end, Some(LinkEnd::Attached(_))), LinkCase::Unattachable);
+            }
+            Some(Frame::ToCtx(ToCtx::Decline(_))) => {
+                self.note(!matches!(end, Some(LinkEnd::Bound(_))), LinkCase::EarlyDecline);
+                self.note(before.ranks[GEN].requests.stopped().is_some(), LinkCase::PartingDecline);
+            }
+            _ => {}
+        }
+    }
+
+    /// Judges a state that only a fault or a request's timer can leave.
+    pub(super) fn judge_rest(&mut self, scenario: &LinkScenario) {
+        let mut moves = Vec::new();
+        self.moves(scenario, &mut moves);
+        if !moves.is_empty() {
+            return;
+        }
+        let (decode, ctx) = (self.ranks[GEN].clone(), self.ranks[GEN + 1..].to_vec());
+        self.require(decode.locating.is_empty(), LinkProperty::LocatedOnce);
+        let receiving = decode.requests.open_requests().len() > 0;
+        self.require(!(self.must_complete && receiving), LinkProperty::Completes);
+        let still_sent = |call: &GenCall| match *call {
+            GenCall::Receive(id) | GenCall::Decline(id) => {
+                ctx.iter().any(|rank| rank.requests.attempt(Side::Ctx, id).is_some())
+            }
+            GenCall::Hold(_) => false,
+        };
+        let untold = scenario.calls[..self.calls].iter().any(still_sent);
+        self.require(!(self.undisturbed && untold), LinkProperty::DeclinesArrive);
+        if self.next_timer().is_some() {
+            return;
+        }
+        // Either the whole team is linked, or nothing is.
+        let linked = !decode.ends.is_empty();
+        let may_link = decode.requests.stopped().is_none() && !scenario.other_model;
+        let tidy = self.ranks.iter().enumerate().all(|(index, rank)| {
+            let links = usize::from(linked) * if index == GEN { ctx.len() } else { 1 };
+            let bound = rank.ends.values().filter(|end| matches!(end, LinkEnd::Bound(_))).count();
+            let empty = rank.requests.rows() == 0 && rank.links.is_empty() != linked;
+            empty && [rank.ends.len(), bound] == [links; 2]
+        });
+        self.require(tidy && (may_link || !linked), LinkProperty::NoLeak);
+    }
+}
