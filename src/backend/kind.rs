@@ -48,7 +48,8 @@ impl FromStr for Backend {
     fn from_str(name: &str) -> Result<Self, Error> {
         let known = Self::ALL.iter().copied().find(|backend| backend.name() == name);
         known.ok_or_else(|| {
-            error!(InvalidInput, "`{}` is none of cuda shm ucx tcp", printable(name))
+            let names: Vec<_> = Self::ALL.iter().map(|backend| backend.name()).collect();
+            error!(InvalidInput, "`{}` is none of {}", printable(name), names.join(" "))
         })
     }
 }

@@ -120,6 +120,7 @@ impl Greeting {
         let (awaited, reply) = match (self.awaited, &frame) {
             (Awaited::Hello, &Frame::Hello { magic: MAGIC, oldest, newest, purpose, .. }) => {
                 let (first, last) = self.versions.clone().into_inner();
+                // The highest that both speak (R32).
                 let version = newest.min(last);
                 ensure!(
                     version >= oldest.max(first),
@@ -167,5 +168,24 @@ impl Greeting {
     fn verify(&self, role: &str, proof: &[u8; 32]) -> Result<()> {
         let checked = self.transcript.clone().chain_update(role).verify_slice(proof);
         checked.map_err(|_| error!(Unauthenticated, "the two ends do not have the same secret"))
+    }
+}
+
+#[test]
+fn the_highest_common_version_is_chosen() {
+    let agree = |mut listener: Greeting, dialler: Greeting| -> Result<[u16; 2]> {
+        let (mut dialler, hello) = dialler.into_dialler()?;
+        let mut next = Some(hello);
+        while let Some(frame) = next {
+            next = dialler.hear(listener.hear(frame)?.expect("the listener always answers"))?;
+        }
+        Ok([listener.version(), dialler.version()])
+    };
+    let [link, team] = [Purpose::Link, Purpose::Team].map(|it| move || Greeting::listen(it, None));
+    assert_eq!(agree(link(), link()), Ok([2, 2]));
+    assert_eq!(agree(link(), link().only_version(1)), Ok([1, 1]));
+    assert_eq!(agree(link().only_version(1), link()), Ok([1, 1]));
+    for refused in [agree(link(), link().only_version(3)), agree(team(), team().only_version(1))] {
+        assert!(refused.unwrap_err().detail().starts_with("wire version"));
     }
 }

@@ -45,12 +45,13 @@ impl LinkConfig {
         })
     }
 
+    /// Whether `allowed_peers` covers an address (R33).
     pub(super) fn may_dial(&self, address: &SocketAddr) -> bool {
         let ip = address.ip().to_canonical();
         self.allowed_peers.as_ref().is_none_or(|all| all.iter().any(|it| it.contains(&ip)))
     }
 
-    /// Compares a ctx rank's model with this rank's, if both name one.
+    /// Compares a ctx rank's model with this rank's, if both name one (R34).
     pub(super) fn check_model(&self, theirs: Option<&str>) -> Result<()> {
         let Some((ours, theirs)) = self.model.as_deref().zip(theirs) else { return Ok(()) };
         ensure!(

@@ -175,7 +175,7 @@ impl Connections {
     }
 
     /// A retired link closes at the second tick in a row that finds it with no flow. The wait is
-    /// for a seal, which may follow the end of its flow.
+    /// for a seal, which may follow the end of its flow (R39).
     pub fn close_retired(&mut self, busy: &[LinkId], out: &mut LinkOutputs) {
         let mut spent = Vec::new();
         for (&id, waited) in &mut self.retired {

@@ -34,7 +34,7 @@ pub(super) enum Milestone {
     NoBackend(Error),
 }
 
-/// Gen's search for a back end.
+/// Gen's tries at its back ends, one after another (R35).
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Negotiation {
     binding: Binding,

@@ -67,8 +67,8 @@ impl Listener {
                 send(Frame::Welcome(config.rank_id));
                 *self = Self::Unbound { discovered: false };
             }
-            // A gen that can use no back end must still be able to free ctx's blocks. The request
-            // core knows a decline's link by its id alone, so `streamed` means nothing here.
+            // A gen that can use no back end must still be able to free ctx's blocks (R36). The
+            // request core knows a decline's link by its id alone, so `streamed` is not used.
             (
                 Self::Unbound { .. } | Self::Negotiating { .. },
                 Heard(Frame::ToCtx(decline @ ToCtx::Decline(_))),

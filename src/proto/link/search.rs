@@ -48,7 +48,8 @@ pub(super) struct Search {
     pub outcome: Option<Result<CtxTeam>>,
     /// Those who were waiting when the search began. They share its failure.
     pub early: Waiters,
-    /// Those who came later. The network may have healed by then, so they get a search of their own.
+    /// Those who came later. The network may have healed by then, so if this search fails they get
+    /// another (R38).
     pub late: Waiters,
 }
 
@@ -78,7 +79,7 @@ impl Search {
                 Ok(CtxTeam { instance: first.instance, version, links })
             });
         }
-        // Declines go first, so that none overtakes the ask of a later receive.
+        // Declines go first, so that none overtakes the ask of a later receive (R37).
         self.early.send_declines(&self.links, out);
         self.late.send_declines(&self.links, out);
         for waiters in [&mut self.early, &mut self.late] {
