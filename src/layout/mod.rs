@@ -224,7 +224,8 @@ fn check_group(groups: &[Group], index: usize) -> Result<()> {
         ensure!(
             owner.is_some_and(|it| it.blocks == group.blocks && it.shares_blocks_with.is_none()),
             InvalidInput,
-            "group {index}: shares_blocks_with must name an earlier group that owns as many blocks"
+            "group {index}: shares_blocks_with must name an earlier group that owns as many blocks; \
+             if a block is several kernel blocks, give its tensor two token axes"
         );
     }
     Ok(())
