@@ -25,7 +25,7 @@ fn a_receive_does_not_inherit_the_failure_of_an_older_dial() {
     let old = decode[0].receive(&ctx[0].ticket(1), FEW);
     proxy[0].await_held(1);
     let (sends, receives) = begin(&ctx, &decode, 2, FEW);
-    // The driver takes requests in order, so the second receive has joined the dial once this fails.
+    // The driver takes requests in order, so once this fails the second has joined the dial.
     decode[0].receive(&Ticket::new(&vacant_address(), 3), FEW).wait().unwrap_err();
     proxy[0].cut();
     assert_eq!(old.wait().unwrap_err().error().cause(), Cause::Unreachable);

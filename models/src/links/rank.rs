@@ -40,7 +40,7 @@ pub enum RankEvent {
     Answered(Attempt, Result<CtxTeam, Error>),
     /// A link went down under a request or a hold.
     Interrupted,
-    Finished(RequestId, Result<(), Cause>),
+    Finished(Result<(), Cause>),
     Broke(LinkProperty),
 }
 
@@ -208,7 +208,7 @@ impl<'a> RankTurn<'a> {
             Output::Disarm(timer) => drop(self.rank.timers.remove(&timer)),
             Output::Finished(finished) => {
                 let result = finished.result.map(drop).map_err(|error| error.cause());
-                self.events.push(RankEvent::Finished(finished.id, result));
+                self.events.push(RankEvent::Finished(result));
             }
             Output::Sever(..) => self.require(false, LinkProperty::Orderly),
             _ => {}

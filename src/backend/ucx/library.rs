@@ -1,8 +1,8 @@
 //! Loads libucp, once for the process, in a way that is safe beside the host's other threads.
 //!
-//! Left alone, UCX's initialiser assumes that it runs before any thread has started. It takes signal
-//! handlers, patches `mmap` and its kin in libc, and tests the patches by moving the program break up
-//! and back without malloc's lock. That unmaps whatever the main heap gained meanwhile.
+//! Left alone, UCX's initialiser assumes that it runs before any thread has started. It takes
+//! signal handlers, patches `mmap` and its kin in libc, and tests the patches by moving the program
+//! break up and back without malloc's lock. That unmaps what the main heap gained meanwhile.
 //!
 //! So the initialiser is told to do none of this. If the patches are allowed again afterwards, UCX
 //! makes them when a context needs them, and then tests them without moving the break.

@@ -16,7 +16,7 @@ pub trait Provider {
     /// Says what it would run on here, or why it cannot be used.
     fn probe(&self) -> Result<String>;
 
-    /// Whether `start` loads a library, which a rank that never uses this back end should be spared.
+    /// Whether `start` loads a library, which only a rank that uses it should pay for.
     fn loads_library(&self) -> bool {
         false
     }
@@ -82,7 +82,7 @@ pub struct Resources {
     /// The rank listens on loopback, so no back end may listen elsewhere.
     pub loopback_only: bool,
     pub registry: Registry,
-    /// By side, and whether on the device. The sides are apart so that neither can starve the other.
+    /// By side, and whether on the device. So neither side can starve the other.
     arenas: HashMap<(Side, bool), Rc<Arena>>,
 }
 

@@ -13,7 +13,7 @@ use crate::{Backend, Result};
 /// Chunks and copies on the host are sized to stay in a core's cache.
 pub const HOST_CHUNK: u64 = 256 << 10;
 
-/// A link has at most three large chunks in staging, so one stalled peer leaves room for the others.
+/// A link has at most three large chunks in staging, so one stalled peer leaves room for others.
 const CHUNKS_PER_ARENA: u64 = 4;
 
 const LARGEST_CHUNK: u64 = 1 << 30;

@@ -67,7 +67,7 @@ impl Peer {
         Ok(any)
     }
 
-    /// The next event for the link core among the bytes read. Greetings and pings are answered here.
+    /// The next event for the link core among the bytes read. It answers greetings and pings.
     pub fn next_event(&mut self) -> Result<Option<HandshakeEvent>> {
         while let Some(frame) = self.connection.frame()? {
             match (&mut self.held, frame) {

@@ -1,7 +1,7 @@
 //! The ctx teams that gen reaches: from a ticket's address to a bound link with each rank.
 //!
-//! A *search* for a team dials the ticket's address, learns the directory there, and dials the other
-//! ranks. It fails as a whole when any of its links does, and the next request starts a new one.
+//! A *search* for a team dials the ticket's address, learns the directory there, and dials the
+//! other ranks. It fails as a whole when any of its links does, and the next request starts anew.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;

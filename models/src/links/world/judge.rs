@@ -73,13 +73,13 @@ impl LinkWorld {
                 }
                 RankEvent::Interrupted => self.require(!ticked, LinkProperty::KeptWhileNeeded),
                 RankEvent::Closed(_) => self.note(ticked, LinkCase::Reaped),
-                RankEvent::Finished(_, Ok(())) => {
+                RankEvent::Finished(Ok(())) => {
                     let lost_one = self.ranks[GEN].ends.len() < scenario.ctx_ranks as usize;
                     self.note(true, LinkCase::Completed);
                     self.note(lost_one, LinkCase::Outlived);
                     self.note(self.instance > 1, LinkCase::Recovered);
                 }
-                RankEvent::Finished(_, Err(cause)) => {
+                RankEvent::Finished(Err(cause)) => {
                     self.require(!self.must_complete, LinkProperty::Completes);
                     self.note(*cause == Cause::Incompatible, LinkCase::Incompatible);
                 }

@@ -17,7 +17,7 @@ on_each_transport!(
     breaks_on_a_repeated_label,
     breaks_on_too_many_chunks,
     refuses_jobs_that_do_not_fit,
-    survives_cards_that_lead_nowhere,
+    survives_connect_info_that_leads_nowhere,
 );
 
 /// Sends any message from the first end, and waits for UCX to finish with it.
@@ -51,9 +51,9 @@ fn drops_a_third_partys_chunks(transport: Transport) {
     let mut from = pattern(1000);
     let mut rig = Rig::new(transport);
     let [sender, receiver, third] = [(); 3].map(|()| rig.worker.half_link().unwrap());
-    let cards = [sender.connect_info(), receiver.connect_info()];
+    let infos = [sender.connect_info(), receiver.connect_info()];
     let mut ends =
-        [End::join(sender, &cards[1]), End::join(receiver, &cards[0]), End::join(third, &cards[1])];
+        [End::join(sender, &infos[1]), End::join(receiver, &infos[0]), End::join(third, &infos[1])];
     ends[2].send(5, runs(&mut from, 1000));
     rig.until(&mut ends, |ends| ends[2].ended(5).is_some());
     rig.assert_works(&mut ends, 0);
@@ -116,7 +116,7 @@ fn refuses_jobs_that_do_not_fit(transport: Transport) {
     rig.assert_works(&mut ends, 4);
 }
 
-fn survives_cards_that_lead_nowhere(transport: Transport) {
+fn survives_connect_info_that_leads_nowhere(transport: Transport) {
     let mut from = pattern(10);
     let mut rig = Rig::new(transport);
     let half = rig.worker.half_link().unwrap();
@@ -140,7 +140,7 @@ fn survives_cards_that_lead_nowhere(transport: Transport) {
 }
 
 #[test]
-fn a_damaged_card_is_refused() {
+fn damaged_connect_info_is_refused() {
     let good = UcxConnectInfo { token: 9, address: pattern(40) }.encode();
     let connect_info = UcxConnectInfo::decode(&good).unwrap();
     assert_eq!((connect_info.token, connect_info.address), (9, pattern(40)));

@@ -129,8 +129,8 @@ impl Rig {
     /// Ctx's end and gen's end of a new link.
     pub fn link(&self) -> [End; 2] {
         let [first, second] = [(); 2].map(|()| self.worker.half_link().unwrap());
-        let cards = [first.connect_info(), second.connect_info()];
-        [End::join(first, &cards[1]), End::join(second, &cards[0])]
+        let infos = [first.connect_info(), second.connect_info()];
+        [End::join(first, &infos[1]), End::join(second, &infos[0])]
     }
 
     pub fn turn(&self, ends: &mut [End]) -> bool {

@@ -1,6 +1,6 @@
 //! A peer in another process, which is killed or stopped in the middle of a chunk.
 //!
-//! Each test runs itself again as the peer, and swaps cards over the peer's standard input.
+//! Each test runs itself again as the peer, and swaps connect info over its standard input.
 
 use std::io::{Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
