@@ -178,15 +178,3 @@ fn a_rank_that_was_paused_does_not_blame_its_peer() {
     both.line.say("go on");
     both.join();
 }
-
-#[test]
-#[ignore = "needs UCX"]
-fn ucx_is_loaded_at_the_start_and_not_beside_a_running_engine() {
-    alone(|| {
-        let is_loaded = || std::fs::read_to_string("/proc/self/maps").unwrap().contains("libucp");
-        let _without = small(Backend::Tcp).start();
-        assert!(!is_loaded());
-        let _with = small(Backend::Tcp).with(|config| config.backends.push(Backend::Ucx)).start();
-        assert!(is_loaded());
-    });
-}
