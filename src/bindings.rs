@@ -29,6 +29,11 @@ pub fn detach_receive(mut request: ReceiveRequest) -> ReceiveRequest {
     request
 }
 
+/// Refuses the id of a detached request that has not been reported, as a submission would.
+pub fn check_id(transceiver: &Transceiver, side: Side, id: RequestId) -> Result<()> {
+    transceiver.team.shared.read(|state| state.endpoint().check_id(side, id))
+}
+
 /// The handle of a detached request.
 pub trait Detached {
     /// The final state, if there is one; any number of times. Also whether this call was the

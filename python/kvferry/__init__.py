@@ -32,11 +32,11 @@ from ._errors import (
     Unreachable,
     UsageError,
 )
-from ._handles import Receiving, Sending, Streaming
+from ._handles import Hold, Receiving, Sending, Streaming
 from ._outcomes import Aux, Prepared, Received, Report, Sent, Shipment, State
 from ._pool import Group, Pool, Tensor
 from ._team import AllGather, Rendezvous, TcpAllGather
-from ._transceiver import Transceiver
+from ._transceiver import Transceiver, ticket
 
 __version__: str = _native.VERSION
 
@@ -54,6 +54,7 @@ __all__ = [
     "Error",
     "Gap",
     "Group",
+    "Hold",
     "Incompatible",
     "InvalidInput",
     "OutOfBlocks",
@@ -84,4 +85,5 @@ __all__ = [
     "UnsafeMemory",
     "UsageError",
     "probe",
+    "ticket",
 ]

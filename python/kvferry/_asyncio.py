@@ -11,13 +11,13 @@ class _Sleepers:
     """The tasks of one event loop that wait for requests. The loop owns it, as a reader."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.bell = _native.Bell()
+        self.notifier = _native.LoopNotifier()
         self.tokens = itertools.count()
         self.futures: dict[int, asyncio.Future[None]] = {}
-        loop.add_reader(self.bell.fileno(), self.wake)
+        loop.add_reader(self.notifier.fileno(), self.wake)
 
     def wake(self) -> None:
-        for token in self.bell.take():
+        for token in self.notifier.take():
             if (future := self.futures.get(token)) is not None and not future.done():
                 future.set_result(None)
 
@@ -32,7 +32,7 @@ async def ended(request: _native.Request) -> None:
     if (sleepers := _BY_LOOP.get(loop)) is None:
         sleepers = _BY_LOOP[loop] = _Sleepers(loop)
     token = next(sleepers.tokens)
-    if request.watch(sleepers.bell, token):
+    if request.watch(sleepers.notifier, token):
         sleepers.futures[token] = loop.create_future()
         try:
             await sleepers.futures[token]

@@ -14,14 +14,22 @@ class Config:
         listen: The `host:port` to listen on; port 0 takes a free one. Any address but loopback
             needs a secret. Default `127.0.0.1:0`.
         advertise: The `host` or `host:port` at which peers reach this rank, if that differs.
+            A wildcard such as `0.0.0.0` is refused.
         secret: At least 16 random bytes, which both ends of a connection prove that they know.
         allow_unauthenticated: Listen beyond loopback with no secret. Whoever can connect can
             then read the cache.
+        allowed_peers: The networks that this rank may dial, each an address or a CIDR such as
+            "10.0.0.0/8". They apply after name resolution. Default: all.
+        model: Names the weights and the page format, in 1 to 512 bytes. If both sides give one,
+            they must be equal, or a receive raises `Incompatible`.
+        independent_ranks: A team's ranks never vote, and each reports its own outcome. All of
+            them must set it alike.
         backends: Those that may be used, in the order that gen tries them. Default
             `["cuda", "shm", "ucx", "tcp"]`.
         kv_transfer_timeout: A request's deadline, from its submission. Default 60.
         kv_transfer_sender_future_timeout: The longest wait of a ctx poll. Default 1.
         kv_transfer_poll_interval: The longest wait of a gen poll. Default 5.
+        max_hold_time: How long holds may keep a send, from the first. Default 3,600.
         peer_timeout: A peer that is silent for this long is lost. Default 10.
         drain_timeout: How long a failed request waits for its own copies to stop before its
             blocks go to quarantine. Default 5.
@@ -32,6 +40,7 @@ class Config:
         gpu_share: The share of the GPU's multiprocessors that copies may use. Default 1.
         max_requests: The most open requests. Default 65,536.
         max_unclaimed_asks: The most asks from one peer that wait for sends. Default 16,384.
+        max_holds: The most holds that this rank makes, and the most that it grants. Default 65,536.
         max_peers: The most links. Default 2,048.
         max_half_open: The most connections that have not authenticated yet. Default 256.
     """
@@ -40,10 +49,14 @@ class Config:
     advertise: str | None = None
     secret: bytes | None = field(default=None, repr=False)
     allow_unauthenticated: bool | None = None
+    allowed_peers: Sequence[str] | None = None
+    model: str | None = None
+    independent_ranks: bool | None = None
     backends: Sequence[str] | None = None
     kv_transfer_timeout: float | None = None
     kv_transfer_sender_future_timeout: float | None = None
     kv_transfer_poll_interval: float | None = None
+    max_hold_time: float | None = None
     peer_timeout: float | None = None
     drain_timeout: float | None = None
     agreement_timeout: float | None = None
@@ -53,6 +66,7 @@ class Config:
     gpu_share: float | None = None
     max_requests: int | None = None
     max_unclaimed_asks: int | None = None
+    max_holds: int | None = None
     max_peers: int | None = None
     max_half_open: int | None = None
 

@@ -3,6 +3,7 @@
 from typing import ClassVar, Literal
 
 Origin = Literal["local", "peer", "rank"]
+ErrorParts = tuple[str, str, Origin, int | None]
 
 
 class Error(Exception):
@@ -12,14 +13,16 @@ class Error(Exception):
         cause: A stable snake_case name, fit for a metric label.
         origin: Where it was first seen: here, on the other side, or on a rank of this team.
         rank: That rank, if the origin is "rank".
-        quarantined: A copy could not be shown to have stopped, so the request's blocks must not
-            be reused yet. A later poll reports the request once they can be.
+        quarantined: A copy, or work on the request's stream, could not be shown to have stopped,
+            so its blocks must not be reused yet. A later poll reports it once they can be.
+        duration: Seconds from the request's submission to its failure. Zero for any other error.
     """
 
     cause: ClassVar[str] = "unknown"
     origin: Origin = "local"
     rank: int | None = None
     quarantined: bool = False
+    duration: float = 0.0
 
 
 class UsageError(RuntimeError):
@@ -54,7 +57,7 @@ class OutOfBlocks(Error):
 
 
 class Busy(Error):
-    """A stated limit on requests, asks or peers was reached. Try again later."""
+    """A stated limit on requests, holds, asks or peers was reached. Try again later."""
 
     cause = "busy"
 
@@ -158,8 +161,9 @@ class ShutDown(Error):
 _BY_CAUSE = {kind.cause: kind for kind in Error.__subclasses__()}
 
 
-def from_native(cause: str, message: str, origin: Origin, rank: int | None) -> Error:
+def from_native(parts: ErrorParts) -> Error:
     """Builds the exception for an error of the Rust library."""
+    cause, message, origin, rank = parts
     error = _BY_CAUSE.get(cause, Error)(message)
     error.origin, error.rank = origin, rank
     return error

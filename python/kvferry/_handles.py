@@ -1,90 +1,108 @@
-"""Requests in progress."""
+"""Requests in progress, and holds.
+
+A signal handler may raise whenever the interpreter enters or leaves a call, or loops. So each
+method that gives a report, here and on `Transceiver`, has one shape. It makes its `Receipts` first,
+does everything else inside one `try` that hands them back, and after that only returns or raises.
+A `finally`, a `with` or a wrapper around it would add a call that nothing guards.
+"""
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Generator, Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Generic
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any, Generic, cast
 
-from . import _asyncio
-from ._book import Book, Entry
-from ._errors import UsageError
-from ._outcomes import Aux, Done, Received, Sent, State
-from ._pool import Stream
+from . import _asyncio, _native
+from ._errors import Error, UsageError, from_native
+from ._outcomes import Aux, Done, Received, Sent, State, build_outcome
+from ._pool import Blocks, Stream, tables
 
 if TYPE_CHECKING:
     from ._transceiver import Transceiver
 
 
 class _Handle(Generic[Done]):
-    def __init__(self, owner: Transceiver, book: Book[Done], entry: Entry[Done]) -> None:
+    def __init__(self, owner: Transceiver, request: _native.Request) -> None:
         # A transceiver shuts down when nothing refers to it.
         self._owner = owner
-        self._book: Book[Done] = book
-        self._entry: Entry[Done] = entry
-        # Held during the call that uses the handle up, and for good once that has succeeded.
-        self._spent = threading.Lock()
+        self._request = request
 
     @property
     def id(self) -> int:
         """The request's id."""
-        return self._entry.request.id
+        return self._request.id
 
     @property
     def ticket(self) -> str:
         """What gen needs to receive this request. Any rank's ticket serves the whole team."""
-        return self._entry.request.ticket
+        return self._request.ticket
 
     @property
     def state(self) -> State:
-        """The state now. In a team, it changes only through a poll or a wait."""
-        return State(self._entry.request.state())
+        """The state now. In a voting team, it changes only through a poll or a wait."""
+        return State(self._request.state())
 
     def __repr__(self) -> str:
         return f"<kvferry.{type(self).__name__} {self.id} {self.state.name}>"
 
-    @contextmanager
-    def _spending(self, misuse: str) -> Iterator[None]:
-        if not self._spent.acquire(blocking=False):
-            raise UsageError(f"request {self.id} {misuse}")
-        try:
-            yield
-        except BaseException:
-            self._spent.release()
-            raise
-
 
 class _Waitable(_Handle[Done]):
-    _WAITED = "has already been waited for: its outcome is given once"
-
     def cancel(self) -> None:
         """Asks for the request to fail. Its blocks stay in use until a wait or poll reports it."""
-        self._entry.request.cancel()
+        self._request.cancel()
 
     def wait(self) -> Done:
         """Blocks until the final state, and returns the outcome or raises its `Error`, once.
 
-        It can be called again after Ctrl-C. In a team, every rank must wait or poll meanwhile.
+        It can be called again after Ctrl-C. In a voting team, every rank must wait or poll
+        meanwhile.
         """
-        with self._spending(self._WAITED):
-            self._entry.request.wait(None)
-        return self._book.hand_over(self._entry)
+        taken = _native.Receipts()
+        try:
+            self._claim(taken)
+            self._request.wait(None)
+            outcome = build_outcome(self._request.outcome(taken))
+            if not isinstance(outcome, Error):
+                return cast("Done", outcome)
+        except BaseException:
+            taken.hand_back()
+            raise
+        try:
+            raise outcome
+        finally:
+            # The traceback refers to this frame, and the cycle would keep the transceiver open.
+            del outcome
 
     def wait_timeout(self, timeout: float) -> State:
         """Blocks until the final state or for `timeout` seconds, and returns the state."""
-        self._entry.request.wait(timeout)
+        self._request.wait(timeout)
         return self.state
 
     def __await__(self) -> Generator[Any, None, Done]:
         """As `wait`. Cancelling the task cancels the request, which can then be awaited again."""
-        with self._spending(self._WAITED):
+        taken = _native.Receipts()
+        try:
+            self._claim(taken)
             try:
-                yield from _asyncio.ended(self._entry.request).__await__()
+                yield from _asyncio.ended(self._request).__await__()
             except BaseException:
-                self.cancel()
+                self._request.cancel()
                 raise
-        return self._book.hand_over(self._entry)
+            outcome = build_outcome(self._request.outcome(taken))
+            if not isinstance(outcome, Error):
+                return cast("Done", outcome)
+        except BaseException:
+            taken.hand_back()
+            raise
+        try:
+            raise outcome
+        finally:
+            del outcome
+
+    def _claim(self, taken: _native.Receipts) -> None:
+        if not self._request.claim(taken):
+            raise UsageError(
+                f"request {self.id} has already been waited for: its outcome is given once"
+            )
 
 
 class Sending(_Waitable[Sent]):
@@ -101,7 +119,17 @@ class Streaming(_Handle[Sent]):
     It can fail before it is finished, for example if gen cancels. Marks then do nothing.
     """
 
-    _ENDED = "has already been finished or cancelled"
+    _ended = False
+
+    def add_blocks(self, blocks: Blocks) -> None:
+        """Gives the send the blocks that prefill has allocated since, before they are marked ready.
+
+        Args:
+            blocks: The table so far, or one for each group. Entries that were given before stay,
+                and may be repeated or None, but not changed.
+        """
+        self._check_open()
+        self._request.add_blocks(tables(blocks))
 
     def mark_ready(
         self, *, layers: range | None = None, tokens: int | None = None, stream: Stream = None
@@ -113,18 +141,48 @@ class Streaming(_Handle[Sent]):
             tokens: How many leading tokens. Default: all.
             stream: Default: the current one.
         """
-        if self._spent.locked():
-            raise UsageError(f"request {self.id} {self._ENDED}")
-        self._entry.request.mark_ready(layers, tokens, self._owner.pool._stream(stream))
+        self._check_open()
+        self._request.mark_ready(layers, tokens, self._owner.pool._stream(stream))
 
     def finish(self, aux: Aux | None = None, *, stream: Stream = None) -> Sending:
         """Says that everything is final once the work queued on `stream` has finished."""
-        with self._spending(self._ENDED):
-            self._entry.request.finish(aux, self._owner.pool._stream(stream))
-        return Sending(self._owner, self._book, self._entry)
+        self._check_open()
+        self._request.finish(aux, self._owner.pool._stream(stream))
+        return self._end()
 
     def cancel(self) -> Sending:
         """Fails the send, and returns a handle that says when its blocks are free."""
-        with self._spending(self._ENDED):
-            self._entry.request.abort()
-        return Sending(self._owner, self._book, self._entry)
+        self._check_open()
+        self._request.abort()
+        return self._end()
+
+    def _check_open(self) -> None:
+        if self._ended:
+            raise UsageError(f"request {self.id} has already been finished or cancelled")
+
+    def _end(self) -> Sending:
+        sending = Sending(self._owner, self._request)
+        self._ended = True
+        return sending
+
+
+class Hold:
+    """Keeps a ticket's send from reaching its deadline. Dropping it does not release it.
+
+    It ends when this rank receives or declines the ticket, when its link to ctx is lost, and after
+    either side's `max_hold_time`.
+    """
+
+    def __init__(self, owner: Transceiver, hold: _native.Hold) -> None:
+        self._owner = owner
+        self._native = hold
+
+    def release(self) -> None:
+        """Lets go. After its last hold, a send has one more transfer timeout."""
+        self._native.release()
+
+    @property
+    def error(self) -> Error | None:
+        """Why it has ended. None while it lasts, and if this rank ended it."""
+        parts = self._native.error()
+        return from_native(parts) if parts else None

@@ -2,10 +2,10 @@
 
 import enum
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeAlias, TypeVar
 
-from ._errors import Error
+from ._errors import Error, ErrorParts, from_native
 
 
 class State(enum.Enum):
@@ -18,7 +18,9 @@ class State(enum.Enum):
 
 @dataclass(frozen=True)
 class Aux:
-    """Values that arrive with the cache, up to 1 MiB. Gen gets the lowest ctx rank's.
+    """Values that arrive with the cache, up to 1 MiB. An empty one counts as none.
+
+    Gen gets that of the lowest ctx rank that gives one.
 
     Attributes:
         first_tokens: The first generated token of each beam.
@@ -46,6 +48,8 @@ class Sent:
 
     id: int
     shipments: tuple[Shipment, ...]
+    duration: float = field(default=0.0, compare=False, kw_only=True)
+    """Seconds from its submission to its final state."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,8 @@ class Received:
     id: int
     aux: Aux
     shipments: tuple[Shipment, ...]
+    duration: float = field(default=0.0, compare=False, kw_only=True)
+    """Seconds from its submission to its final state."""
 
 
 Done = TypeVar("Done", Sent, Received)
@@ -83,3 +89,33 @@ class Prepared:
 
     asked: list[int]
     withdrawn: list[int]
+
+
+Row: TypeAlias = tuple[
+    int,
+    float,
+    tuple[ErrorParts, bool] | None,
+    tuple[list[int], list[int], bytes] | None,
+    list[tuple[int, str, int]],
+]
+"""A final state as the extension gives it: id, duration, failure, a receive's aux, shipments."""
+
+
+def build_outcome(row: Row) -> Sent | Received | Error:
+    id, duration, failure, aux, moved = row
+    if failure:
+        error = from_native(failure[0])
+        error.quarantined, error.duration = failure[1], duration
+        return error
+    shipments = tuple([Shipment(*shipment) for shipment in moved])
+    if aux is None:
+        return Sent(id, shipments, duration=duration)
+    return Received(id, Aux(tuple(aux[0]), tuple(aux[1]), aux[2]), shipments, duration=duration)
+
+
+def build_report(rows: list[Row]) -> Report[Any]:
+    completed: dict[int, Any] = {}
+    failed: dict[int, Any] = {}
+    for row in rows:
+        (failed if row[2] else completed)[row[0]] = build_outcome(row)
+    return Report(completed, failed)

@@ -3,16 +3,26 @@
 import os
 import weakref
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from . import _logging, _native
-from ._book import Book
 from ._config import Config
-from ._errors import InvalidInput
-from ._handles import Receiving, Sending, Streaming
-from ._outcomes import Aux, Prepared, Received, Report, Sent
+from ._errors import Error, InvalidInput
+from ._handles import Hold, Receiving, Sending, Streaming
+from ._outcomes import Aux, Prepared, Received, Report, Sent, build_outcome, build_report
 from ._pool import Blocks, Pool, Stream, tables
 from ._team import AllGather, Relay, TcpAllGather
+
+os.register_at_fork(after_in_child=_native.note_fork)
+
+
+def ticket(address: str, instance: int, id: int) -> str:
+    """Makes a ticket with no transceiver, from ctx's `address` and `instance`.
+
+    It is for ids that are never reused. A receive waits if the send has not begun, and raises
+    `StaleTicket` at once if the send has ended or ctx has restarted.
+    """
+    return _native.ticket(address, instance, id)
 
 
 class Transceiver:
@@ -38,7 +48,8 @@ class Transceiver:
             pool: The cache that it serves.
             config: Its settings.
             team: The ranks that each hold a shard of the same requests, all of which must call
-                this at about the same time. A request then completes on all of them or on none.
+                this at about the same time. A request then completes on all of them or on none,
+                unless `config` says that they are independent.
         """
         if not isinstance(pool, Pool):
             raise TypeError(f"pool is a {type(pool).__name__}, not a kvferry.Pool")
@@ -58,15 +69,17 @@ class Transceiver:
                 relay.close()
             raise
         self._pool, self._relay = pool, relay
-        self._sends = Book(self._native, True, lambda id, _, shipments: Sent(id, shipments))
-        self._receives = Book(self._native, False, Received)
-        held = (self._sends, self._receives)
-        weakref.finalize(self, _finalize, os.getpid(), self._native, relay, held)
+        weakref.finalize(self, _finalize, os.getpid(), self._native, relay)
 
     @property
     def address(self) -> str:
         """The `host:port` at which gen finds this rank's team."""
         return self._native.address()
+
+    @property
+    def instance(self) -> int:
+        """A random number that the team's ranks share, new at every start. See `kvferry.ticket`."""
+        return self._native.instance()
 
     @property
     def pool(self) -> Pool:
@@ -84,6 +97,7 @@ class Transceiver:
         blocks: Blocks,
         *,
         aux: Aux | None = None,
+        receivers: int | None = None,
         timeout: float | None = None,
         stream: Stream = None,
     ) -> Sending:
@@ -95,21 +109,30 @@ class Transceiver:
             blocks: The block at each position, or None where this rank has none. With several
                 groups, one such table for each. Other sends may share the blocks.
             aux: Values that arrive with the cache.
+            receivers: From 1 to 1,024. The send then outlives failed receives, and ends once this
+                many have completed or declined. By default the first receive ends it, either way.
             timeout: The deadline in seconds from now, in place of the configured one.
             stream: Nothing is offered until the work queued on this CUDA stream has finished.
                 Default: the current one.
         """
         terms = (tokens, tables(blocks), timeout, self._pool._stream(stream))
-        entry = self._sends.open(id, self._native.send, id, terms, aux, False)
-        return Sending(self, self._sends, entry)
+        return Sending(self, self._native.send(id, terms, aux, receivers, False))
 
     def respond_and_stream(
-        self, id: int, tokens: int, blocks: Blocks, *, timeout: float | None = None
+        self,
+        id: int,
+        tokens: int,
+        blocks: Blocks,
+        *,
+        receivers: int | None = None,
+        timeout: float | None = None,
     ) -> Streaming:
-        """Opens a send whose layers or tokens are marked ready as prefill produces them."""
+        """Opens a send whose layers or tokens are marked ready as prefill produces them.
+
+        Tables may be shorter than the request, and grow through `Streaming.add_blocks`.
+        """
         terms = (tokens, tables(blocks), timeout, None)
-        entry = self._sends.open(id, self._native.send, id, terms, None, True)
-        return Streaming(self, self._sends, entry)
+        return Streaming(self, self._native.send(id, terms, None, receivers, True))
 
     def request_and_receive_async(
         self,
@@ -117,24 +140,26 @@ class Transceiver:
         tokens: int,
         blocks: Blocks,
         *,
+        id: int | None = None,
+        prefix: bool = False,
         timeout: float | None = None,
         stream: Stream = None,
     ) -> Receiving:
-        """Starts receiving a ticket's request, under the id that ctx gave it.
+        """Starts receiving a ticket's request.
 
         Args:
-            ticket: From ctx, or `f"{address}/{id}"` if that id is never reused.
-            tokens: As many as ctx sends.
+            ticket: From ctx, or from `kvferry.ticket`.
+            tokens: As many as ctx sends, unless `prefix` is set.
             blocks: The block for each position, or None where this rank wants none, such as in
                 a cached prefix. With several groups, one such table for each.
+            id: The receive's own id, the same on every rank of the team. Default: the ticket's.
+            prefix: Take only the first `tokens` of the send. Recurrent state has no prefix.
             timeout: The deadline in seconds from now, in place of the configured one.
             stream: Nothing is written until the work queued on this CUDA stream has finished.
                 Default: the current one.
         """
         terms = (tokens, tables(blocks), timeout, self._pool._stream(stream))
-        id = self._native.id_of(ticket)
-        entry = self._receives.open(id, self._native.receive, ticket, terms)
-        return Receiving(self, self._receives, entry)
+        return Receiving(self, self._native.receive(ticket, terms, id, prefix))
 
     def request_and_receive_sync(
         self,
@@ -142,45 +167,64 @@ class Transceiver:
         tokens: int,
         blocks: Blocks,
         *,
+        id: int | None = None,
+        prefix: bool = False,
         timeout: float | None = None,
         stream: Stream = None,
     ) -> Received:
         """Receives a ticket's request, and returns or raises with its final state.
 
-        In a team, every rank must call this. Ctrl-C cancels the request, whose blocks stay in use
-        until a poll reports it.
+        In a voting team, every rank must call this. Ctrl-C cancels the request, whose blocks stay
+        in use until a poll reports it.
         """
-        receiving = self.request_and_receive_async(
-            ticket, tokens, blocks, timeout=timeout, stream=stream
-        )
+        # `_handles` explains this shape.
+        taken = _native.Receipts()
         try:
-            return receiving.wait()
+            terms = (tokens, tables(blocks), timeout, self._pool._stream(stream))
+            outcome = build_outcome(self._native.receive_and_wait(ticket, terms, id, prefix, taken))
+            if not isinstance(outcome, Error):
+                return cast("Received", outcome)
+        except BaseException:
+            taken.hand_back()
+            raise
+        try:
+            raise outcome
         finally:
-            receiving.cancel()
+            del outcome
 
     def check_context_transfer_status(
         self, at_least: int | None = 0, *, timeout: float | None = None
     ) -> Report[Sent]:
         """Reports the sends that have ended, except those that a wait has reported.
 
-        In a team, every rank must make the same polls in the same order.
+        In a voting team, every rank must make the same polls in the same order.
 
         Args:
             at_least: Wait until this many have ended or none is open. None waits for all.
             timeout: The longest wait in seconds, in place of the configured one.
         """
-        return self._sends.poll(at_least, timeout)
+        taken = _native.Receipts()
+        try:
+            return build_report(self._native.poll(True, at_least, timeout, taken))
+        except BaseException:
+            taken.hand_back()
+            raise
 
     def check_gen_transfer_status(
         self, at_least: int | None = 0, *, timeout: float | None = None
     ) -> Report[Received]:
         """Reports the receives that have ended, on the same terms."""
-        return self._receives.poll(at_least, timeout)
+        taken = _native.Receipts()
+        try:
+            return build_report(self._native.poll(False, at_least, timeout, taken))
+        except BaseException:
+            taken.hand_back()
+            raise
 
     def prepare_context_requests(self, ids: Sequence[int], *, timeout: float = 0) -> Prepared:
         """Says which of these unsubmitted requests gen has asked for or given up.
 
-        It waits up to `timeout` seconds for the first. In a team it is a poll too.
+        It waits up to `timeout` seconds for the first. In a voting team it is a poll too.
         """
         return Prepared(*self._native.prepare(ids, timeout))
 
@@ -193,9 +237,27 @@ class Transceiver:
             raise InvalidInput(f"{InvalidInput.cause}: side is {side!r}, not 'ctx' or 'gen'")
         return self._native.cancel(side == "ctx", id)
 
-    def decline(self, ticket: str) -> None:
-        """On gen: tells ctx that this ticket will never be received, which ends its send."""
-        self._native.decline(ticket)
+    def hold(self, ticket: str, id: int | None = None) -> Hold:
+        """On gen: keeps a ticket's send alive until this rank can receive it. It needs no blocks.
+
+        The send need not have begun, and one rank's hold serves its team.
+
+        Args:
+            ticket: From ctx, or from `kvferry.ticket`.
+            id: Only the receive or decline with this id ends the hold. Default: any of the ticket.
+        """
+        return Hold(self, self._native.hold(ticket, id))
+
+    def decline(self, ticket: str, id: int | None = None) -> None:
+        """On gen: tells ctx that this team will not receive the ticket, which frees ctx's blocks.
+
+        Repeating it is harmless. While this rank has a receive of the ticket open, it waits.
+
+        Args:
+            ticket: From ctx, or from `kvferry.ticket`.
+            id: That of the receive which it stands for. A send with `receivers` counts each once.
+        """
+        self._native.decline(ticket, id)
 
     def reject(self, id: int) -> None:
         """On every ctx rank: says that this id will get no send, which fails its receives."""
@@ -235,9 +297,9 @@ def _shut_down(native: _native.Transceiver, relay: Relay | None) -> None:
             relay.close()
 
 
-def _finalize(pid: int, native: _native.Transceiver, relay: Relay | None, held: object) -> None:
+def _finalize(pid: int, native: _native.Transceiver, relay: Relay | None) -> None:
     if pid == os.getpid():
         _shut_down(native, relay)
     else:
         # A forked child has the parent's locks and sockets, but not its threads.
-        _native.leak((native, held))
+        _native.leak(native)

@@ -3,7 +3,8 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use kvferry::{Aux, Config, Readiness, Secret};
+use kvferry::limits::MAX_TOKENS;
+use kvferry::{Aux, Config, Layout, Secret};
 use pyo3::exceptions::{PyOverflowError, PyTypeError};
 use pyo3::ffi;
 use pyo3::prelude::*;
@@ -11,9 +12,11 @@ use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::{PyList, PyRange, PyRangeMethods};
 
 use crate::error::{Result, invalid};
-use crate::request::Tables;
 
 pub type Object<'py> = Bound<'py, PyAny>;
+
+/// The blocks of each group, by position.
+pub type Tables = Vec<Vec<Option<u32>>>;
 
 pub fn named<'py, T: FromPyObjectOwned<'py>>(name: &str, value: &Object<'py>) -> Result<T> {
     value.extract().map_err(|why: T::Error| {
@@ -56,6 +59,13 @@ fn plain_table(value: &Object<'_>) -> Option<Vec<Option<u32>>> {
     Some(table)
 }
 
+/// Fills a stream's short tables up with `None`. Whatever else is wrong, the pool refuses.
+pub fn pad(tables: &mut Tables, layout: &Layout, tokens: u32) {
+    for (table, group) in tables.iter_mut().zip(layout.groups()).filter(|_| tokens <= MAX_TOKENS) {
+        table.resize(table.len().max(group.positions(tokens) as usize), None);
+    }
+}
+
 /// An infinite or huge time becomes the longest, which kvferry cuts to a year.
 pub fn duration(name: &str, seconds: f64) -> Result<Duration> {
     if seconds.is_nan() || seconds < 0.0 {
@@ -84,16 +94,6 @@ pub fn aux(value: Option<Object<'_>>) -> Result<Option<Aux>> {
     Ok(Some(aux))
 }
 
-/// A GPU's ordinal, and the handle of one of its streams.
-pub type Stream = Option<(u32, usize)>;
-
-pub fn readiness(py: Python<'_>, stream: Stream) -> Result<Option<Readiness>> {
-    // SAFETY: the package takes the handle from a stream object of that GPU, which it holds
-    // during the call, or from a caller who vouches for it.
-    let after = |(device, raw)| py.detach(|| unsafe { Readiness::after_cuda_stream(device, raw) });
-    Ok(stream.map(after).transpose()?)
-}
-
 /// A field that is `None` keeps its default.
 pub fn config(from: &Object<'_>) -> Result<Config> {
     let mut config = Config::default();
@@ -112,10 +112,12 @@ pub fn config(from: &Object<'_>) -> Result<Config> {
         )*};
     }
     copy!(listen allow_unauthenticated checksums staging_bytes gpu_share);
-    copy!(max_requests max_unclaimed_asks max_peers max_half_open);
+    copy!(max_requests max_unclaimed_asks max_peers max_half_open max_holds independent_ranks);
     copy_seconds!(kv_transfer_timeout kv_transfer_sender_future_timeout kv_transfer_poll_interval);
-    copy_seconds!(peer_timeout drain_timeout agreement_timeout spin);
+    copy_seconds!(peer_timeout drain_timeout agreement_timeout spin max_hold_time);
     config.advertise = field(from, "advertise")?;
+    config.model = field(from, "model")?;
+    config.allowed_peers = field(from, "allowed_peers")?;
     config.secret = field::<Option<PyBackedBytes>>(from, "secret")?.map(Secret::new).transpose()?;
     if let Some(names) = field::<Option<Vec<String>>>(from, "backends")? {
         config.backends = names.iter().map(|name| name.parse()).collect::<kvferry::Result<_>>()?;

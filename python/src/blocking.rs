@@ -15,7 +15,7 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Runs a bounded call that cannot be cut into slices, such as a collective, on a thread of its
+/// Runs a bounded call that cannot be cut into slices, such as a start or a shutdown, on a thread of its
 /// own. If a signal handler raises, the call still runs to its end and its result is dropped.
 pub fn interruptibly<T: Send + 'static>(
     py: Python<'_>,

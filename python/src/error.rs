@@ -15,14 +15,23 @@ pub fn invalid(detail: String) -> Raised {
     Raised::Ours(Error::new(Cause::InvalidInput, detail))
 }
 
-pub fn exception<'py>(py: Python<'py>, error: &Error) -> PyResult<Bound<'py, PyAny>> {
-    let (origin, rank) = match error.origin() {
-        Origin::Peer => ("peer", None),
-        Origin::Rank(rank) => ("rank", Some(rank)),
-        _ => ("local", None),
-    };
-    let parts = (error.cause().name(), error.to_string(), origin, rank);
-    py.import("kvferry._errors")?.call_method1("from_native", parts)
+/// An error's cause, message, origin and rank, as `_errors.from_native` takes them.
+#[derive(IntoPyObject)]
+pub struct ErrorParts(&'static str, String, &'static str, Option<u32>);
+
+impl ErrorParts {
+    pub fn new(error: &Error) -> Self {
+        let (origin, rank) = match error.origin() {
+            Origin::Peer => ("peer", None),
+            Origin::Rank(rank) => ("rank", Some(rank)),
+            _ => ("local", None),
+        };
+        Self(error.cause().name(), error.to_string(), origin, rank)
+    }
+}
+
+fn exception<'py>(py: Python<'py>, error: &Error) -> PyResult<Bound<'py, PyAny>> {
+    py.import("kvferry._errors")?.call_method1("from_native", (ErrorParts::new(error),))
 }
 
 impl From<Error> for Raised {

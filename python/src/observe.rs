@@ -66,6 +66,8 @@ pub fn metrics(py: Python<'_>, metrics: Metrics) -> Dict<'_> {
         held_blocks: metrics.usage.held,
         quarantined_blocks: metrics.quarantined_blocks,
         unclaimed: metrics.unclaimed,
+        holds: metrics.holds,
+        granted_holds: metrics.granted_holds,
         links: metrics.links,
         closed_connections: by_name(metrics.closed_connections),
     )

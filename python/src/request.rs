@@ -1,114 +1,108 @@
 //! One request's typestate handles, as a single object.
 
-use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use std::task::Context;
 use std::time::{Duration, Instant};
 
-use kvferry::{Aux, Failed, Receiving, Sending, Shipment, State, Streaming};
+use kvferry::bindings::Detached;
+use kvferry::limits::MAX_TOKENS;
+use kvferry::{Receiving, Sending, State, Streaming, Transceiver};
 use pyo3::prelude::*;
 use pyo3::types::PyRange;
 
-use crate::arguments::{self, Object, Stream, named};
-use crate::bell::Bell;
+use crate::arguments::{self, Object, named};
 use crate::blocking::SLICE;
-use crate::error::{Result, exception};
+use crate::error::Result;
+use crate::fork::ProcessLocal;
+use crate::notifier::LoopNotifier;
+use crate::readiness::{self, Stream};
+use crate::receipts::{Receipts, Row};
 
 pub enum Handle {
     Streaming(Streaming),
     Sending(Sending),
     Receiving(Receiving),
-    /// The final state, after its outcome has been taken.
-    Taken(State),
 }
 
-impl Handle {
-    fn state(&self) -> State {
-        match self {
-            Self::Streaming(it) => it.state(),
-            Self::Sending(it) => it.state(),
-            Self::Receiving(it) => it.state(),
-            Self::Taken(state) => *state,
-        }
-    }
-
-    fn take(&mut self) -> Self {
-        let state = self.state();
-        std::mem::replace(self, Self::Taken(state))
-    }
-
-    fn end_stream(&mut self, end: impl FnOnce(Streaming) -> Sending) {
-        *self = match self.take() {
-            Self::Streaming(streaming) => Self::Sending(end(streaming)),
-            other => other,
-        };
-    }
-}
-
-/// The blocks of each group, by position.
-pub type Tables = Vec<Vec<Option<u32>>>;
-
-#[derive(IntoPyObject)]
-enum Outcome<'py> {
-    /// The aux fields, and each shipment's rank, back end and bytes.
-    Completed((Vec<u32>, Vec<u32>, Vec<u8>), Vec<(u32, &'static str, u64)>),
-    /// The exception, and the blocks if they are in quarantine.
-    Failed(Object<'py>, Option<Tables>),
-}
-
-fn completed<'py>(aux: Aux, shipments: &[Shipment]) -> Outcome<'py> {
-    let shipments = shipments.iter().map(|it| (it.rank, it.backend.name(), it.bytes));
-    Outcome::Completed((aux.first_tokens, aux.draft_tokens, aux.opaque), shipments.collect())
-}
-
-/// No holder of the lock needs the GIL, and none writes while another can block on reading.
 #[pyclass(frozen, module = "kvferry._native")]
 pub struct Request {
     #[pyo3(get)]
-    pub id: u64,
+    id: u64,
     #[pyo3(get)]
-    pub ticket: String,
-    pub tables: Tables,
-    pub handle: RwLock<Handle>,
+    ticket: String,
+    tokens: u32,
+    /// No holder of the lock needs the GIL. It is empty only while a stream turns into a send.
+    handle: ProcessLocal<RwLock<Option<Handle>>>,
+    waited: Arc<AtomicBool>,
+    transceiver: Arc<Transceiver>,
 }
 
 impl Request {
-    fn read(&self) -> RwLockReadGuard<'_, Handle> {
+    pub fn new(
+        of: &Arc<Transceiver>,
+        id: u64,
+        ticket: String,
+        tokens: u32,
+        handle: Handle,
+    ) -> Self {
+        let handle = ProcessLocal::new(RwLock::new(Some(handle)));
+        Self { id, ticket, tokens, handle, waited: Arc::default(), transceiver: of.clone() }
+    }
+
+    fn read(&self) -> RwLockReadGuard<'_, Option<Handle>> {
         self.handle.read().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn write(&self) -> RwLockWriteGuard<'_, Handle> {
+    fn write(&self) -> RwLockWriteGuard<'_, Option<Handle>> {
         self.handle.write().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn current_state(&self) -> State {
+        match &*self.read() {
+            Some(Handle::Streaming(it)) => it.state(),
+            Some(Handle::Sending(it)) => it.state(),
+            Some(Handle::Receiving(it)) => it.state(),
+            None => State::TransError,
+        }
     }
 
     fn wait_timeout(&self, timeout: Duration) -> State {
         match &*self.read() {
-            Handle::Sending(it) => it.wait_timeout(timeout),
-            Handle::Receiving(it) => it.wait_timeout(timeout),
-            other => other.state(),
+            Some(Handle::Sending(it)) => it.wait_timeout(timeout),
+            Some(Handle::Receiving(it)) => it.wait_timeout(timeout),
+            _ => unreachable!("only a send or a receive is waited for"),
         }
     }
 
-    fn failed<'py, B>(&self, py: Python<'py>, failed: Failed<B>) -> PyResult<Outcome<'py>> {
-        let quarantined = failed.is_quarantined().then(|| self.tables.clone());
-        Ok(Outcome::Failed(exception(py, failed.error())?, quarantined))
+    fn end_stream(&self, end: impl FnOnce(Streaming) -> Sending) {
+        let mut handle = self.write();
+        *handle = match handle.take() {
+            Some(Handle::Streaming(streaming)) => Some(Handle::Sending(end(streaming))),
+            other => other,
+        };
     }
 }
 
 #[pymethods]
 impl Request {
     fn state(&self) -> String {
-        self.read().state().to_string()
+        self.current_state().to_string()
     }
 
-    fn cancel(&self) {
+    pub fn cancel(&self) {
         match &*self.read() {
-            Handle::Sending(it) => it.cancel(),
-            Handle::Receiving(it) => it.cancel(),
-            Handle::Streaming(_) | Handle::Taken(_) => {}
+            Some(Handle::Sending(it)) => it.cancel(),
+            Some(Handle::Receiving(it)) => it.cancel(),
+            _ => {}
         }
     }
 
-    fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> Result<()> {
+    fn claim(&self, taken: &Receipts) -> bool {
+        taken.claim(&self.waited)
+    }
+
+    pub fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> Result<()> {
         let (start, bound) = (Instant::now(), arguments::timeout(timeout)?);
         let left = || bound.map_or(SLICE, |bound| bound.saturating_sub(start.elapsed()));
         while py.detach(|| self.wait_timeout(left().min(SLICE))) == State::InProgress
@@ -119,61 +113,66 @@ impl Request {
         Ok(())
     }
 
-    fn watch(&self, bell: &Bell, token: u64) -> bool {
-        let waker = bell.waker(token);
+    fn watch(&self, notifier: &LoopNotifier, token: u64) -> bool {
+        let waker = notifier.waker(token);
         let context = &mut Context::from_waker(&waker);
         match &*self.read() {
-            Handle::Sending(it) => it.poll_state(context).is_pending(),
-            Handle::Receiving(it) => it.poll_state(context).is_pending(),
-            Handle::Streaming(_) | Handle::Taken(_) => false,
+            Some(Handle::Sending(it)) => it.poll_state(context).is_pending(),
+            Some(Handle::Receiving(it)) => it.poll_state(context).is_pending(),
+            _ => false,
         }
     }
 
-    fn take<'py>(&self, py: Python<'py>) -> PyResult<Option<Outcome<'py>>> {
-        if self.read().state() == State::InProgress {
-            return Ok(None);
+    pub fn outcome<'py>(&self, py: Python<'py>, taken: &Receipts) -> Row<'py> {
+        let shown = match &*self.read() {
+            Some(Handle::Sending(it)) => it.show(),
+            Some(Handle::Receiving(it)) => it.show(),
+            _ => None,
+        };
+        let (receipt, is_report) = shown.expect("the request has been waited for");
+        let row = Row::new(py, &receipt);
+        if is_report {
+            taken.keep(&self.transceiver, vec![receipt]);
         }
-        let ended = {
-            let mut handle = self.write();
-            handle.end_stream(Streaming::cancel);
-            handle.take()
-        };
-        let outcome = match ended {
-            Handle::Sending(it) => match it.wait() {
-                Ok(sent) => completed(Aux::default(), sent.shipments()),
-                Err(failed) => self.failed(py, failed)?,
-            },
-            Handle::Receiving(it) => match it.wait() {
-                Ok(received) => completed(received.aux().clone(), received.shipments()),
-                Err(failed) => self.failed(py, failed)?,
-            },
-            Handle::Streaming(_) | Handle::Taken(_) => return Ok(None),
-        };
-        Ok(Some(outcome))
+        row
+    }
+
+    fn add_blocks(&self, tables: Object<'_>) -> Result<()> {
+        let (pool, mut tables) = (self.transceiver.pool(), arguments::tables(&tables)?);
+        arguments::pad(&mut tables, pool.layout(), self.tokens);
+        if let Some(Handle::Streaming(it)) = &mut *self.write() {
+            it.add_blocks(&pool.share(self.tokens, tables)?)?;
+        }
+        Ok(())
     }
 
     fn mark_ready(
         &self,
         layers: Option<Bound<'_, PyRange>>,
         tokens: Object<'_>,
-        stream: Stream,
+        stream: Option<Stream<'_>>,
     ) -> Result<()> {
         let layers = layers.map_or(Ok(0..u32::MAX), |it| arguments::range("layers", &it))?;
         let (py, tokens) = (tokens.py(), named::<Option<u32>>("tokens", &tokens)?);
-        let after = arguments::readiness(py, stream)?;
-        if let Handle::Streaming(it) = &mut *self.write() {
-            it.mark_ready(layers, tokens.unwrap_or(kvferry::limits::MAX_TOKENS), after);
+        let after = readiness::after(py, stream)?;
+        if let Some(Handle::Streaming(it)) = &mut *self.write() {
+            it.mark_ready(layers, tokens.unwrap_or(MAX_TOKENS), after);
         }
         Ok(())
     }
 
-    fn finish(&self, py: Python<'_>, aux: Option<Object<'_>>, stream: Stream) -> Result<()> {
-        let (aux, after) = (arguments::aux(aux)?, arguments::readiness(py, stream)?);
-        self.write().end_stream(|streaming| streaming.finish(aux, after));
+    fn finish(
+        &self,
+        py: Python<'_>,
+        aux: Option<Object<'_>>,
+        stream: Option<Stream<'_>>,
+    ) -> Result<()> {
+        let (aux, after) = (arguments::aux(aux)?, readiness::after(py, stream)?);
+        self.end_stream(|streaming| streaming.finish(aux, after));
         Ok(())
     }
 
     fn abort(&self) {
-        self.write().end_stream(Streaming::cancel);
+        self.end_stream(Streaming::cancel);
     }
 }

@@ -1,8 +1,9 @@
 //! The two all-gathers: the built-in one, and a relay to one written in Python.
 
 use std::error::Error;
-use std::sync::Mutex;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
+use std::sync::{Arc, Mutex};
+use std::task::{Wake, Waker};
 use std::time::Duration;
 
 use kvferry::{AllGather, TcpAllGather};
@@ -24,6 +25,18 @@ pub struct Relayed {
     size: u32,
     questions: Sender<Question>,
     answers: Receiver<Answer>,
+    interrupter: Waker,
+}
+
+const LEFT: &str = "this rank has left its team";
+
+/// Answers in Python's place, so that shutdown never waits for a Python all-gather.
+struct Interrupter(Sender<Answer>);
+
+impl Wake for Interrupter {
+    fn wake(self: Arc<Self>) {
+        let _ = self.0.send(Err(LEFT.into()));
+    }
 }
 
 impl AllGather for Relayed {
@@ -36,12 +49,15 @@ impl AllGather for Relayed {
     }
 
     fn all_gather(&mut self, value: &[u8], timeout: Duration) -> Answer {
-        let left = "this rank has left its team";
-        self.questions.send(Some((value.to_vec(), timeout))).map_err(|_| left)?;
+        self.questions.send(Some((value.to_vec(), timeout))).map_err(|_| LEFT)?;
         self.answers.recv_timeout(timeout).map_err(|why| match why {
             RecvTimeoutError::Timeout => "no answer in time",
-            RecvTimeoutError::Disconnected => left,
+            RecvTimeoutError::Disconnected => LEFT,
         })?
+    }
+
+    fn interrupter(&self) -> Option<Waker> {
+        Some(self.interrupter.clone())
     }
 }
 
@@ -65,7 +81,8 @@ impl Relay {
     fn open(rank: Object<'_>, size: Object<'_>) -> Result<(Self, Communicator)> {
         let (rank, size) = (named("rank", &rank)?, named("size", &size)?);
         let ((closer, questions), (answers, answered)) = (channel(), channel());
-        let far = Relayed { rank, size, questions: closer.clone(), answers: answered };
+        let interrupter = Arc::new(Interrupter(answers.clone())).into();
+        let far = Relayed { rank, size, questions: closer.clone(), answers: answered, interrupter };
         let near = Self { questions: Mutex::new(questions), closer, answers };
         Ok((near, Communicator::of(Gatherer::Relayed(far))))
     }

@@ -1,16 +1,21 @@
 //! The transceiver's calls, one for one.
 
-use std::sync::{Arc, RwLock};
+use std::sync::Arc;
+use std::time::Duration;
 
-use kvferry::{ReceiveRequest, SendRequest, Side, Ticket, Wait};
+use kvferry::bindings::{self, DetachedHold, PendingCall};
+use kvferry::{Error, ReceiveRequest, SendRequest, Side, Ticket, Wait};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
-use crate::arguments::{self, Object, Stream, named};
-use crate::blocking::interruptibly;
+use crate::arguments::{self, Object, named};
+use crate::blocking::{SLICE, interruptibly};
 use crate::error::Result;
+use crate::hold::Hold;
 use crate::observe;
 use crate::pool::Pool;
+use crate::readiness::{self, Stream};
+use crate::receipts::{Receipts, Row};
 use crate::request::{Handle, Request};
 use crate::team::{Communicator, Gatherer};
 
@@ -18,14 +23,30 @@ fn side(sends: bool) -> Side {
     if sends { Side::Ctx } else { Side::Gen }
 }
 
+/// Blocks until a poll or a prepare is over. One that is over at once keeps the GIL.
+fn wait_for(py: Python<'_>, call: &PendingCall) -> PyResult<()> {
+    if !call.wait(Duration::ZERO) {
+        while !py.detach(|| call.wait(SLICE)) {
+            py.check_signals()?;
+        }
+    }
+    Ok(())
+}
+
 #[pyclass(frozen, module = "kvferry._native")]
 pub struct Transceiver {
     inner: Arc<kvferry::Transceiver>,
-    in_team: bool,
 }
 
 /// What every submission has: its token count, block tables, timeout and stream.
-type Terms<'py> = (Object<'py>, Object<'py>, Option<f64>, Stream);
+type Terms<'py> = (Object<'py>, Object<'py>, Option<f64>, Option<Stream<'py>>);
+
+impl Transceiver {
+    /// A request that is submitted twice is a duplicate, though its blocks are refused first.
+    fn refusal(&self, side: Side, id: u64, by_pool: Error) -> Error {
+        bindings::check_id(&self.inner, side, id).err().unwrap_or(by_pool)
+    }
+}
 
 #[pymethods]
 impl Transceiver {
@@ -38,20 +59,19 @@ impl Transceiver {
             Some(Gatherer::Tcp(it)) => kvferry::Transceiver::in_team(&pool, config, it),
             Some(Gatherer::Relayed(it)) => kvferry::Transceiver::in_team(&pool, config, it),
         })?;
-        Ok(Self { inner: Arc::new(inner), in_team: team.is_some() })
+        Ok(Self { inner: Arc::new(inner) })
     }
 
     fn address(&self) -> &str {
         self.inner.address()
     }
 
-    fn ticket(&self, id: Object<'_>) -> Result<String> {
-        Ok(self.inner.ticket(named("id", &id)?).to_string())
+    fn instance(&self) -> u64 {
+        self.inner.instance()
     }
 
-    #[staticmethod]
-    fn id_of(ticket: &str) -> Result<u64> {
-        Ok(ticket.parse::<Ticket>()?.id())
+    fn ticket(&self, id: Object<'_>) -> Result<String> {
+        Ok(self.inner.ticket(named("id", &id)?).to_string())
     }
 
     fn send(
@@ -59,19 +79,27 @@ impl Transceiver {
         id: Object<'_>,
         terms: Terms<'_>,
         aux: Option<Object<'_>>,
+        receivers: Object<'_>,
         streamed: bool,
     ) -> Result<Request> {
         let (py, id, (tokens, tables, timeout, stream)) = (id.py(), named("id", &id)?, terms);
-        let tables = arguments::tables(&tables)?;
-        let blocks = self.inner.pool().share(named("tokens", &tokens)?, tables.clone())?;
-        let mut request = SendRequest::new(id, blocks);
+        let (mut tables, tokens) = (arguments::tables(&tables)?, named("tokens", &tokens)?);
+        let pool = self.inner.pool();
+        if streamed {
+            arguments::pad(&mut tables, pool.layout(), tokens);
+        }
+        let blocks = pool.share(tokens, tables).map_err(|why| self.refusal(Side::Ctx, id, why))?;
+        let mut request = bindings::detach_send(SendRequest::new(id, blocks));
         if let Some(aux) = arguments::aux(aux)? {
             request = request.with_aux(aux);
+        }
+        if let Some(count) = named("receivers", &receivers)? {
+            request = request.with_receivers(count);
         }
         if let Some(timeout) = arguments::timeout(timeout)? {
             request = request.with_timeout(timeout);
         }
-        if let Some(readiness) = arguments::readiness(py, stream)? {
+        if let Some(readiness) = readiness::after(py, stream)? {
             request = request.after(readiness);
         }
         let (ticket, handle) = if streamed {
@@ -81,62 +109,101 @@ impl Transceiver {
             let sending = self.inner.respond_and_send_async(request)?;
             (sending.ticket().to_string(), Handle::Sending(sending))
         };
-        Ok(Request { id, ticket, tables, handle: RwLock::new(handle) })
+        Ok(Request::new(&self.inner, id, ticket, tokens, handle))
     }
 
-    fn receive(&self, py: Python<'_>, ticket: String, terms: Terms<'_>) -> Result<Request> {
+    fn receive(
+        &self,
+        text: String,
+        terms: Terms<'_>,
+        id: Object<'_>,
+        prefix: bool,
+    ) -> Result<Request> {
+        let (py, ticket) = (id.py(), text.parse::<Ticket>()?);
+        let id = named::<Option<u64>>("id", &id)?.unwrap_or(ticket.id());
         let (tokens, tables, timeout, stream) = terms;
-        let tables = arguments::tables(&tables)?;
-        let lease = self.inner.pool().claim(named("tokens", &tokens)?, tables.clone())?;
-        let mut request = ReceiveRequest::new(ticket.parse()?, lease);
+        let (tables, tokens) = (arguments::tables(&tables)?, named("tokens", &tokens)?);
+        let lease = self.inner.pool().claim(tokens, tables);
+        let lease = lease.map_err(|why| self.refusal(Side::Gen, id, why))?;
+        let mut request = bindings::detach_receive(ReceiveRequest::new(ticket, lease).with_id(id));
+        if prefix {
+            request = request.prefix();
+        }
         if let Some(timeout) = arguments::timeout(timeout)? {
             request = request.with_timeout(timeout);
         }
-        if let Some(readiness) = arguments::readiness(py, stream)? {
+        if let Some(readiness) = readiness::after(py, stream)? {
             request = request.after(readiness);
         }
-        let receiving = self.inner.request_and_receive_async(request)?;
-        let (id, handle) = (receiving.id(), RwLock::new(Handle::Receiving(receiving)));
-        Ok(Request { id, ticket, tables, handle })
+        let handle = Handle::Receiving(self.inner.request_and_receive_async(request)?);
+        Ok(Request::new(&self.inner, id, text, tokens, handle))
     }
 
-    fn poll(&self, sends: bool, at_least: Object<'_>, timeout: Option<f64>) -> Result<Vec<u64>> {
+    /// It is one call so that no exception can come between the submission and the wait.
+    fn receive_and_wait<'py>(
+        &self,
+        ticket: String,
+        terms: Terms<'py>,
+        id: Object<'py>,
+        prefix: bool,
+        taken: &Receipts,
+    ) -> Result<Row<'py>> {
+        let (py, request) = (id.py(), self.receive(ticket, terms, id, prefix)?);
+        request.wait(py, None).inspect_err(|_| request.cancel())?;
+        Ok(request.outcome(py, taken))
+    }
+
+    fn poll<'py>(
+        &self,
+        sends: bool,
+        at_least: Object<'py>,
+        timeout: Option<f64>,
+        taken: &Receipts,
+    ) -> Result<Vec<Row<'py>>> {
         let (py, at_least) = (at_least.py(), named::<Option<usize>>("at_least", &at_least)?);
         let wait = at_least.map_or(Wait::ALL, Wait::at_least);
         let wait = arguments::timeout(timeout)?.map_or(wait, |bound| wait.within(bound));
-        let inner = self.inner.clone();
-        let poll = move || match side(sends) {
-            Side::Ctx => inner.check_context_transfer_status(wait),
-            Side::Gen => inner.check_gen_transfer_status(wait),
-        };
-        let may_block = self.in_team || at_least != Some(0);
-        let report = if may_block { interruptibly(py, move || Ok(poll()))? } else { poll() };
-        Ok(report.completed.into_iter().chain(report.failed.into_iter().map(|it| it.0)).collect())
+        let call = PendingCall::poll(&self.inner, side(sends), wait);
+        wait_for(py, &call)?;
+        let mut receipts = call.into_receipts();
+        receipts.sort_by_key(|receipt| receipt.reported.id);
+        let rows = receipts.iter().map(|receipt| Row::new(py, receipt)).collect();
+        taken.keep(&self.inner, receipts);
+        Ok(rows)
     }
 
     fn prepare(&self, ids: Object<'_>, timeout: f64) -> Result<(Vec<u64>, Vec<u64>)> {
         let (py, ids) = (ids.py(), named::<Vec<u64>>("ids", &ids)?);
-        let (inner, bound) = (self.inner.clone(), arguments::duration("timeout", timeout)?);
-        let prepared = interruptibly(py, move || inner.prepare_context_requests(&ids, bound))?;
+        let call =
+            PendingCall::prepare(&self.inner, &ids, arguments::duration("timeout", timeout)?);
+        wait_for(py, &call)?;
+        let prepared = call.into_prepared()?;
         Ok((prepared.asked, prepared.withdrawn))
+    }
+
+    fn hold(&self, ticket: &str, id: Object<'_>) -> Result<Hold> {
+        let hold = match named("id", &id)? {
+            Some(id) => self.inner.hold_as(ticket.parse()?, id)?,
+            None => self.inner.hold(ticket.parse()?)?,
+        };
+        Ok(Hold(DetachedHold::new(&self.inner, hold)))
     }
 
     fn cancel(&self, sends: bool, id: Object<'_>) -> Result<bool> {
         Ok(self.inner.cancel_request(side(sends), named("id", &id)?))
     }
 
-    fn decline(&self, ticket: &str) -> Result<()> {
-        self.inner.decline(ticket.parse()?);
+    fn decline(&self, ticket: &str, id: Object<'_>) -> Result<()> {
+        match named("id", &id)? {
+            Some(id) => self.inner.decline_as(ticket.parse()?, id),
+            None => self.inner.decline(ticket.parse()?),
+        }
         Ok(())
     }
 
     fn reject(&self, id: Object<'_>) -> Result<()> {
         self.inner.reject(named("id", &id)?);
         Ok(())
-    }
-
-    fn quarantined(&self) -> Vec<(u32, u32)> {
-        self.inner.status().quarantined
     }
 
     fn status<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {

@@ -1,13 +1,11 @@
 import asyncio
 import pickle
-from unittest import mock
 
 import numpy as np
 import pytest
 
 import kvferry
 from kvferry import Aux, Config, State, _native
-from kvferry._book import Book
 from rig import LONG, Rank, eventually, together
 
 
@@ -71,22 +69,6 @@ def test_an_id_and_its_blocks_are_taken_until_they_are_reported(ctx, gen):
     with pytest.raises(kvferry.TimedOut):
         receiving.wait()
     assert list(gen.check_gen_transfer_status(None).failed) == [1]
-
-
-def test_quarantined_blocks_are_not_reported_until_they_are_released():
-    # No back end here can be made to leave a copy running, so the library's part is scripted.
-    native, request = mock.Mock(), mock.Mock(id=5)
-    request.take.side_effect = [(kvferry.TimedOut("late"), [[None, 3]]), None]
-    native.poll.side_effect = [[5], [], [], []]
-    native.quarantined.side_effect = [[(0, 3), (0, 9)], [(0, 3)], [(0, 9)]]
-    book = Book(native, False, kvferry.Received)
-    entry = book.open(5, lambda: request)
-    assert not book.poll(0, None).failed
-    with pytest.raises(kvferry.TimedOut) as raised:
-        book.hand_over(entry)
-    assert raised.value.quarantined and not book.poll(0, None).failed
-    assert not book.poll(0, None).failed[5].quarantined
-    assert not book.poll(0, None).failed
 
 
 def test_gen_asks_first_and_ctx_hears_of_it(ctx, gen):

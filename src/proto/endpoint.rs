@@ -10,7 +10,7 @@ use super::{
     Ticket,
 };
 use crate::Error;
-use crate::error::error;
+use crate::error::ensure;
 
 /// A poll or prepare that has begun.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -65,15 +65,23 @@ impl<R> Endpoint<R> {
         out: &mut Vec<Output<R>>,
     ) -> Result<Attempt, (Error, R)> {
         let (side, id, first) = (submission.side(), submission.id, out.len());
-        if self.outcomes.is_reserved(side, id) {
-            let detail =
-                error!(DuplicateId, "request {id} is open, or no wait or poll has reported it yet");
-            return Err((detail, lease));
+        if let Err(error) = self.check_id(side, id) {
+            return Err((error, lease));
         }
         let attempt = self.core.submit(submission, lease, out)?;
         self.outcomes.submitted(attempt, side, id, detached);
         self.note_endings(first, out);
         Ok(attempt)
+    }
+
+    /// Refuses the id of a detached request that has not been reported.
+    pub fn check_id(&self, side: Side, id: RequestId) -> Result<(), Error> {
+        ensure!(
+            !self.outcomes.is_reserved(side, id),
+            DuplicateId,
+            "request {id} is open, or no wait or poll has reported it yet"
+        );
+        Ok(())
     }
 
     /// As [`Core::step`], but the lease of an [`Output::Finished`] stays here for its handle.

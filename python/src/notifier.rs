@@ -10,41 +10,41 @@ use pyo3::prelude::*;
 
 use crate::blocking::lock;
 
-/// `reader` has one byte to read exactly when `rung` is not empty.
-struct Shared {
-    rung: Mutex<Vec<u64>>,
+/// `reader` has one byte to read exactly when `woken` is not empty.
+struct Tokens {
+    woken: Mutex<Vec<u64>>,
     reader: UnixStream,
     writer: UnixStream,
 }
 
-struct Rope(Arc<Shared>, u64);
+struct TokenWaker(Arc<Tokens>, u64);
 
-impl Wake for Rope {
+impl Wake for TokenWaker {
     fn wake(self: Arc<Self>) {
-        let mut rung = lock(&self.0.rung);
-        if rung.is_empty() {
+        let mut woken = lock(&self.0.woken);
+        if woken.is_empty() {
             // Both ends are open and the socket is empty, so this neither blocks nor fails.
             let _ = (&self.0.writer).write_all(&[0]);
         }
-        rung.push(self.1);
+        woken.push(self.1);
     }
 }
 
 #[pyclass(frozen, module = "kvferry._native")]
-pub struct Bell(Arc<Shared>);
+pub struct LoopNotifier(Arc<Tokens>);
 
-impl Bell {
+impl LoopNotifier {
     pub fn waker(&self, token: u64) -> Waker {
-        Arc::new(Rope(self.0.clone(), token)).into()
+        Arc::new(TokenWaker(self.0.clone(), token)).into()
     }
 }
 
 #[pymethods]
-impl Bell {
+impl LoopNotifier {
     #[new]
     fn new() -> PyResult<Self> {
         let (reader, writer) = UnixStream::pair()?;
-        Ok(Self(Arc::new(Shared { rung: Mutex::default(), reader, writer })))
+        Ok(Self(Arc::new(Tokens { woken: Mutex::default(), reader, writer })))
     }
 
     fn fileno(&self) -> RawFd {
@@ -52,10 +52,10 @@ impl Bell {
     }
 
     fn take(&self) -> PyResult<Vec<u64>> {
-        let mut rung = lock(&self.0.rung);
-        if !rung.is_empty() {
+        let mut woken = lock(&self.0.woken);
+        if !woken.is_empty() {
             (&self.0.reader).read_exact(&mut [0])?;
         }
-        Ok(std::mem::take(&mut rung))
+        Ok(std::mem::take(&mut woken))
     }
 }
