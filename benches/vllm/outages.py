@@ -1,0 +1,123 @@
+"""Kills or freezes one side under load, brings it back, and prints what each connector did."""
+
+import argparse
+import os
+import random
+import signal
+import tempfile
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
+
+import requests
+
+from pairs import SETUPS, Pair, tokens
+from rig.servers import Fleet, Server, until
+
+CLIENTS, SEATS, PROMPT, DECODED = 8, 2, 256, 64
+LONGEST_OUTAGE = 60
+FLAGS = f"--kv-cache-memory-bytes {256 << 20}"
+Answers = dict[tuple[int, ...], list[int]]
+
+
+def ask(pair: Pair, answers: Answers) -> str:
+    """Does a router's work for one request, with no retry."""
+    prompt, timeout = random.choice(list(answers)), 2 * LONGEST_OUTAGE
+    try:
+        params = pair.prefill.server.prefill(prompt, timeout=timeout)
+        reply = pair.decode.server.post(prompt, DECODED, params, timeout)
+    except requests.Timeout:
+        return "hung"
+    except (requests.ConnectionError, AssertionError):
+        return "failed"
+    if not reply.ok:
+        return "failed"
+    return "right" if tokens(reply.json()) == answers[prompt] else "WRONG"
+
+
+def seconds_until(condition: Callable[[], object], since: float) -> str:
+    while not condition():
+        if time.monotonic() - since > LONGEST_OUTAGE:
+            return f"over {LONGEST_OUTAGE}"
+        time.sleep(0.1)
+    return f"{time.monotonic() - since:.1f}"
+
+
+def outage(pair: Pair, answers: Answers, side: str, fault: str) -> list[str]:
+    servers = dict(prefill=pair.prefill.server, decode=pair.decode.server)
+    victim = servers.pop(side)
+    [survivor] = servers.values()
+    struck, served = threading.Event(), []
+
+    def client() -> tuple[str, float]:
+        """What became of the request that was open when the fault struck, and when."""
+        while True:
+            served.append(outcome := ask(pair, answers))
+            if struck.is_set():
+                return outcome, time.monotonic()
+            assert outcome == "right"
+
+    def is_empty() -> bool:
+        try:
+            return bool(survivor.metric("kv_cache_usage_perc") == 0)
+        except requests.ConnectionError:
+            return True
+
+    with ThreadPoolExecutor(CLIENTS) as threads:
+        clients = [threads.submit(client) for _ in range(CLIENTS)]
+        until(lambda: len(served) >= CLIENTS, "the load is steady")
+        until(
+            lambda: pair.decode.server.metric("num_requests_waiting") == CLIENTS - SEATS,
+            "all queue",
+        )
+        struck.set()
+        victim.kill() if fault == "killed" else victim.signal(signal.SIGSTOP)
+        began = time.monotonic()
+        held = seconds_until(is_empty, began)
+        victim.start() if fault == "killed" else victim.signal(signal.SIGCONT)
+        outcomes = [it.result() for it in clients]
+    try:
+        requests.get(survivor.url + "/health", timeout=LONGEST_OUTAGE).raise_for_status()
+    except requests.RequestException:
+        held = f"it crashed after {held}"
+        survivor.kill()
+        survivor.start()
+    for server in (victim, survivor):
+        server.ready()
+    after = Counter(ask(pair, answers) for _ in range(CLIENTS))
+    slowest = f"{max(at for _, at in outcomes) - began:.1f}"
+    return [listed(Counter(it for it, _ in outcomes)), slowest, held, listed(after)]
+
+
+def listed(counts: Counter[str]) -> str:
+    return ", ".join(
+        f"{count} {outcome}" for outcome, count in sorted(counts.items(), reverse=True)
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--setups", nargs="+", choices=SETUPS, default=["kvferry", "NIXL tcp"])
+    names = parser.parse_args().setups
+
+    with tempfile.TemporaryDirectory() as folder:
+        with Fleet(folder) as fleet:
+            model = fleet.model("gqa")
+            single = fleet.start(Server, "single", model, FLAGS).ready()
+            prompts = [tuple(random.choices(range(512), k=PROMPT)) for _ in range(16)]
+            answers = {it: tokens(single.complete(it, DECODED)) for it in prompts}
+        print("| Fault | Connector | Open requests | Last reply, s | Blocks held, s | Afterwards |")
+        print("|---" * 6 + "|")
+        for side, fault, name in product(("prefill", "decode"), ("killed", "frozen"), names):
+            with Fleet(folder) as fleet:
+                pair = Pair(fleet, name, model, FLAGS, f"--max-num-seqs {SEATS}")
+                cells = outage(pair, answers, side, fault)
+            print(f"| {side.capitalize()} {fault} | {name} |", " | ".join(cells), "|", flush=True)
+    print("Load average:", *os.getloadavg())
+
+
+if __name__ == "__main__":
+    main()
