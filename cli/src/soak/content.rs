@@ -7,6 +7,7 @@ use std::sync::LazyLock;
 use kvferry::{
     Buffer, Element, Filled, Geometry, Layout, Lease, Lifetime, Result, Role, Streaming, Tensor,
 };
+use serde::{Deserialize, Serialize};
 
 pub const LAYERS: u32 = 4;
 pub const MAX_TOKENS: u32 = 1536;
@@ -16,9 +17,12 @@ const HEAD_DIM: u32 = 64;
 /// How many places a tensor may start at in [`NOISE`].
 const STARTS: usize = 1 << 20;
 
-/// Every tensor is a stretch of this, so that making and checking one is a plain copy or compare.
+/// The most bytes in one head of a request.
+const HEAD_BYTES: usize = (MAX_TOKENS * HEAD_DIM * 2) as usize;
+
+/// Every head is a stretch of this, so that making and checking one is a plain copy or compare.
 static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
-    let mut noise = vec![0; STARTS + (HEADS * MAX_TOKENS * HEAD_DIM * 2) as usize];
+    let mut noise = vec![0; STARTS + HEADS as usize * HEAD_BYTES];
     fastrand::Rng::with_seed(0).fill(&mut noise);
     noise
 });
@@ -39,14 +43,20 @@ pub fn model() -> Geometry {
 }
 
 /// One request's bytes, on a rank that already has the first `cached` tokens.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Content {
     pub seed: u64,
     pub tokens: u32,
     pub cached: u32,
+    /// The send is longer. A prefix has no window or state, since ctx keeps only their last values.
+    pub is_prefix: bool,
 }
 
 impl Content {
+    pub fn new(seed: u64, tokens: u32) -> Self {
+        Self { seed, tokens, cached: 0, is_prefix: false }
+    }
+
     /// Other bytes of the same shape, to overwrite released blocks with.
     pub fn scribble(self) -> Self {
         Self { seed: !self.seed, ..self }
@@ -57,18 +67,18 @@ impl Content {
         if recurrent { 1 } else { self.tokens }
     }
 
-    /// A buffer's `[heads, tokens, head_dim]` array, and the size of one head's part of it.
-    pub fn values(self, layout: &Layout, buffer: &Buffer) -> (&'static [u8], usize) {
+    /// Each of a buffer's heads, as `[tokens, head_dim]`.
+    pub fn heads(self, layout: &Layout, buffer: &Buffer) -> Vec<&'static [u8]> {
         let mut hasher = DefaultHasher::new();
         (self.seed, buffer.layer, buffer.role).hash(&mut hasher);
-        let head = self.extent(layout, buffer) as usize * buffer.head_bytes() as usize;
-        let start = hasher.finish() as usize % STARTS + buffer.heads.start as usize * head;
-        (&NOISE[start..][..buffer.heads.len() * head], head)
+        let noise = &NOISE[hasher.finish() as usize % STARTS..];
+        let length = self.extent(layout, buffer) as usize * buffer.head_bytes() as usize;
+        buffer.heads.clone().map(|head| &noise[head as usize * HEAD_BYTES..][..length]).collect()
     }
 
     pub fn write(self, layout: &Layout, lease: &mut Lease) -> Result<()> {
-        let mut write = |it: &Buffer| lease.write(it.layer, it.role, self.values(layout, it).0);
-        layout.buffers().iter().try_for_each(&mut write)
+        let write = |it: &Buffer| lease.write(it.layer, it.role, &self.heads(layout, it).concat());
+        layout.buffers().iter().try_for_each(write)
     }
 
     /// Writes some layers' tokens. Recurrent state goes with the last token.
@@ -85,8 +95,8 @@ impl Content {
                 Lifetime::Recurrent => 0..1,
                 _ => tokens.clone(),
             };
-            let (values, head) = self.values(layout, buffer);
-            let parts: Vec<_> = values.chunks(head).map(|it| &it[bytes(buffer, &tokens)]).collect();
+            let heads = self.heads(layout, buffer);
+            let parts: Vec<_> = heads.iter().map(|head| &head[bytes(buffer, &tokens)]).collect();
             stream.write(buffer.layer, buffer.role, tokens, &parts.concat())?;
         }
         Ok(())
@@ -97,6 +107,7 @@ impl Content {
         let group = &layout.groups()[buffer.group as usize];
         let first = self.cached - self.cached % group.tokens_per_block;
         match group.lifetime {
+            Lifetime::Recurrent | Lifetime::Window { .. } if self.is_prefix => [0..0, 0..0],
             Lifetime::Recurrent => [0..1, 0..0],
             Lifetime::Window { tokens: window, sinks } => {
                 let sinks = sinks.min(self.tokens);
@@ -112,9 +123,9 @@ impl Content {
         let mut wrong = 0;
         for buffer in layout.buffers() {
             let found = blocks.read(buffer.layer, buffer.role)?;
-            let (expected, head) = self.values(layout, buffer);
-            wrong += found.len().abs_diff(expected.len());
-            for (found, expected) in found.chunks_exact(head).zip(expected.chunks(head)) {
+            let heads = self.heads(layout, buffer);
+            wrong += found.len().abs_diff(heads.len() * heads[0].len());
+            for (found, expected) in found.chunks_exact(heads[0].len()).zip(heads) {
                 for range in self.kept(layout, buffer).map(|tokens| bytes(buffer, &tokens)) {
                     let (found, expected) = (&found[range.clone()], &expected[range]);
                     if found != expected {

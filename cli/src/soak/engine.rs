@@ -5,34 +5,31 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use kvferry::{
-    Aux, Error, Failed, Lease, Readiness, ReceiveRequest, Received, Receiving, RequestId,
-    SendRequest, Sending, Side, State, Streaming, Ticket, Transceiver, Trigger, Wait,
+    Aux, Error, Failed, Hold, Lease, Readiness, ReceiveRequest, Received, Receiving, RequestId,
+    SendRequest, Sending, Side, State, Ticket, Transceiver, Trigger, Wait,
 };
 
 use super::blocks::{Blocks, Tables};
-use super::content::{Content, LAYERS};
+use super::content::Content;
 use super::fleet::{Plant, RankSpec};
-use super::talk::{Fault, Job, Mishap, Order, Outcome, ReceiveStyle, Reply, SendStyle, Serial};
+use super::stream::{Pieces, StreamedSend, blocks_so_far};
+use super::talk::{
+    Fault, Mishap, Order, Outcome, ReceiveStyle, Reply, SendStyle, Serial, Submission,
+};
 
 /// The longest that a step waits for news, and so holds up the next orders.
 const POLL: Duration = Duration::from_millis(3);
 
-/// A stream is written in this many steps.
-const PIECES: u32 = LAYERS;
-
 enum Handle {
     Sending(Sending),
-    Streaming {
-        stream: Streaming,
-        by_layer: bool,
-        written: u32,
-    },
+    Streaming(StreamedSend),
     Receiving(Receiving),
     /// Dropped, or never had: the request is over once the transceiver has forgotten its id.
     Gone,
 }
 
-struct Task {
+struct RankTask {
+    serial: Serial,
     content: Content,
     tables: Tables,
     handle: Handle,
@@ -49,7 +46,8 @@ pub struct Engine {
     deadline: Duration,
     plant: Option<Plant>,
     steps: u64,
-    tasks: BTreeMap<RequestId, Task>,
+    tasks: BTreeMap<RequestId, RankTask>,
+    holds: BTreeMap<Serial, Hold>,
     /// Orders that this rank is late with, and the step at which it catches up.
     delayed: Vec<(u64, Order)>,
     reply: Reply,
@@ -75,6 +73,7 @@ impl Engine {
             plant: spec.plant(),
             steps: 0,
             tasks: BTreeMap::new(),
+            holds: BTreeMap::new(),
             delayed: Vec::new(),
             reply: Reply::default(),
         }
@@ -87,7 +86,7 @@ impl Engine {
         blocks: &mut Blocks,
     ) -> Result<Reply> {
         self.steps += 1;
-        self.tasks.values_mut().filter_map(|task| task.trigger.take()).for_each(Trigger::fire);
+        self.fire_events();
         let due: Vec<_> = self.delayed.extract_if(.., |(step, _)| *step <= self.steps).collect();
         for (_, order) in due {
             self.carry_out(order, blocks)?;
@@ -107,8 +106,13 @@ impl Engine {
         Ok(self.account())
     }
 
+    fn fire_events(&mut self) {
+        self.tasks.values_mut().filter_map(|task| task.trigger.take()).for_each(Trigger::fire);
+    }
+
     fn lateness(&mut self, order: &Order) -> Option<u64> {
-        let (Order::Send(Job { mishap, .. }) | Order::Receive(Job { mishap, .. }, _)) = order
+        let (Order::Send(Submission { mishap, .. }, _)
+        | Order::Receive(Submission { mishap, .. }, _)) = order
         else {
             return None;
         };
@@ -122,17 +126,29 @@ impl Engine {
             Order::Issue(serial, id) => {
                 self.reply.tickets.push((serial, self.transceiver.ticket(id)));
             }
-            Order::Send(job) => self.send(job, blocks)?,
+            Order::Send(job, receivers) => self.send(job, receivers, blocks)?,
             Order::Receive(job, ticket) => self.receive(job, ticket, blocks)?,
-            Order::Decline(ticket) if self.rank == 0 => self.transceiver.decline(ticket),
-            Order::Decline(_) => {}
-            Order::Reject(seed, id) => {
+            Order::Hold { rank: Some(rank), .. } | Order::Decline { rank: Some(rank), .. }
+                if rank != self.rank => {}
+            Order::Hold { serial, ticket, id, .. } => {
+                let hold = match id == ticket.id() {
+                    true => self.transceiver.hold(ticket),
+                    false => self.transceiver.hold_as(ticket, id),
+                };
+                // It is refused if the transceiver has stopped, which the step's account says too.
+                self.holds.extend(hold.map(|hold| (serial, hold)));
+            }
+            Order::Release(serial) => drop(self.holds.remove(&serial)),
+            Order::Decline { ticket, id, .. } if id == ticket.id() => {
+                self.transceiver.decline(ticket)
+            }
+            Order::Decline { ticket, id, .. } => self.transceiver.decline_as(ticket, id),
+            Order::Reject(serial, id) => {
                 self.transceiver.reject(id);
-                let content = Content { seed, tokens: 0, cached: 0 };
-                self.tasks.insert(id, Task::new(content, Vec::new(), None, None));
+                self.tasks.insert(id, RankTask::new(serial, Content::new(serial, 0)));
             }
             Order::Abort(serial) => {
-                if let Some((&id, _)) = self.tasks.iter().find(|it| it.1.content.seed == serial) {
+                if let Some((&id, _)) = self.tasks.iter().find(|it| it.1.serial == serial) {
                     self.transceiver.cancel_request(self.side, id);
                 }
             }
@@ -141,40 +157,64 @@ impl Engine {
     }
 
     /// Makes a job's task, and the event that it should wait for, if any.
-    fn task<S>(&mut self, job: &Job<S>, lease: &Lease, gated: bool) -> (Task, Option<Readiness>) {
+    fn task<S>(
+        &mut self,
+        job: &Submission<S>,
+        lease: &Lease,
+        gated: bool,
+    ) -> (RankTask, Option<Readiness>) {
         let mishap = job.mishap.filter(|it| it.rank == self.rank);
         let mishap = mishap.map(|it| Mishap { steps: self.steps + it.steps, ..it });
         let doomed = mishap.is_some_and(|it| it.fault == Fault::FailedReadiness);
         self.reply.faults.extend(doomed.then_some(Fault::FailedReadiness));
         let (readiness, trigger) = (gated || doomed).then(Readiness::manual).unzip();
         let trigger = trigger.filter(|_| !doomed);
-        (Task::new(content(job), lease.tables().to_vec(), trigger, mishap), readiness)
+        let tables = lease.tables().to_vec();
+        (RankTask { tables, trigger, mishap, ..RankTask::new(job.serial, job.content) }, readiness)
     }
 
-    fn send(&mut self, job: Job<SendStyle>, blocks: &mut Blocks) -> Result<()> {
-        let streams = matches!(job.style, SendStyle::ByLayer | SendStyle::ByToken);
-        let lease =
-            if streams { blocks.allocate(content(&job)) } else { blocks.fill(content(&job)) }?;
-        let (task, readiness) = self.task(&job, &lease, job.style == SendStyle::Gated);
-        let request = if streams { SendRequest::unfilled } else { SendRequest::new };
-        let mut request =
-            request(job.id, lease).with_timeout(job.timeout).with_aux(aux(job.serial));
+    fn send(
+        &mut self,
+        job: Submission<SendStyle>,
+        receivers: Option<u32>,
+        blocks: &mut Blocks,
+    ) -> Result<()> {
+        let Submission { id, content, style, .. } = job;
+        let is_unfilled = matches!(style, SendStyle::ByLayer | SendStyle::ByToken);
+        let mut lease = if is_unfilled { blocks.allocate(content) } else { blocks.fill(content) }?;
+        // A growing stream shares the blocks anew, so they would outlast this lease's owner.
+        if job.owned && style != SendStyle::Growing {
+            lease = blocks.add_owner(content, lease);
+        }
+        let (task, readiness) = self.task(&job, &lease, style == SendStyle::Gated);
+        let (request, pieces) = match style {
+            SendStyle::Whole | SendStyle::Gated => (SendRequest::new(id, lease), None),
+            SendStyle::ByLayer => (SendRequest::unfilled(id, lease), Some(Pieces::Layers)),
+            SendStyle::ByToken => (SendRequest::unfilled(id, lease), Some(Pieces::Tokens)),
+            SendStyle::Growing => {
+                let all = lease.into_filled();
+                let none = blocks_so_far(&blocks.pool, &all, 0)?;
+                (SendRequest::new(id, none), Some(Pieces::Blocks(all)))
+            }
+        };
+        let mut request = request.with_timeout(job.timeout).with_aux(aux(job.serial));
         if let Some(readiness) = readiness {
             request = request.after(readiness);
         }
-        let submitted = if streams {
-            self.transceiver.respond_and_stream(request).map(|stream| {
-                let by_layer = job.style == SendStyle::ByLayer;
-                (stream.ticket().clone(), Handle::Streaming { stream, by_layer, written: 0 })
-            })
+        if let Some(receivers) = receivers {
+            request = request.with_receivers(receivers);
+        }
+        let submitted = if let Some(pieces) = pieces {
+            let stream = self.transceiver.respond_and_stream(request);
+            stream.map(|it| (it.ticket().clone(), Handle::Streaming(StreamedSend::new(it, pieces))))
         } else {
             let sending = self.transceiver.respond_and_send_async(request);
-            sending.map(|sending| (sending.ticket().clone(), Handle::Sending(sending)))
+            sending.map(|it| (it.ticket().clone(), Handle::Sending(it)))
         };
         match submitted {
             Ok((ticket, handle)) => {
                 self.reply.tickets.push((job.serial, ticket));
-                self.tasks.insert(job.id, Task { handle, ..task });
+                self.tasks.insert(job.id, RankTask { handle, ..task });
             }
             Err(refused) => self.reply.ended.push((job.serial, failure(refused.error(), true))),
         }
@@ -183,30 +223,39 @@ impl Engine {
 
     fn receive(
         &mut self,
-        job: Job<ReceiveStyle>,
+        job: Submission<ReceiveStyle>,
         ticket: Ticket,
         blocks: &mut Blocks,
     ) -> Result<()> {
-        let lease = blocks.allocate(content(&job))?;
+        let lease = blocks.allocate(job.content)?;
+        let lease = if job.owned { blocks.add_owner(job.content, lease) } else { lease };
         let (task, readiness) = self.task(&job, &lease, job.style == ReceiveStyle::Gated);
+        let chooses_id = job.id != ticket.id();
         let mut request = ReceiveRequest::new(ticket, lease).with_timeout(job.timeout);
+        if chooses_id {
+            request = request.with_id(job.id);
+        }
+        if job.content.is_prefix {
+            request = request.prefix();
+        }
         if let Some(readiness) = readiness {
             request = request.after(readiness);
         }
         if job.style == ReceiveStyle::Sync {
             let result = self.transceiver.request_and_receive_sync(request);
-            return self.received(task.content, task.tables, result, blocks);
+            return self.received(task, result, blocks);
         }
         match self.transceiver.request_and_receive_async(request) {
             Err(refused) => self.reply.ended.push((job.serial, failure(refused.error(), true))),
             Ok(receiving) if job.style == ReceiveStyle::Awaited => {
-                self.received(task.content, task.tables, pollster::block_on(receiving), blocks)?;
+                self.received(task, pollster::block_on(receiving), blocks)?;
             }
             Ok(receiving) => {
                 if job.style == ReceiveStyle::Watched {
                     receiving.wait_timeout(Duration::from_micros(50));
                 }
-                self.tasks.insert(job.id, Task { handle: Handle::Receiving(receiving), ..task });
+                self.tasks
+                    .insert(job.id, RankTask { handle: Handle::Receiving(receiving), ..task });
             }
         }
         Ok(())
@@ -216,23 +265,13 @@ impl Engine {
     fn advance(
         &mut self,
         id: RequestId,
-        mut task: Task,
+        mut task: RankTask,
         blocks: &mut Blocks,
-    ) -> Result<Option<Task>> {
-        if let Handle::Streaming { mut stream, by_layer, written } = task.handle {
-            let (layers, tokens) = if by_layer {
-                (written..written + 1, 0..task.content.tokens)
-            } else {
-                let edge = |piece| piece * task.content.tokens / PIECES;
-                (0..LAYERS, edge(written)..edge(written + 1))
-            };
-            let layout = blocks.pool.layout();
-            task.content.write_part(layout, &mut stream, layers.clone(), tokens.clone())?;
-            task.handle = if written + 1 == PIECES {
-                Handle::Sending(stream.finish(None, None))
-            } else {
-                stream.mark_ready(layers, tokens.end, None);
-                Handle::Streaming { stream, by_layer, written: written + 1 }
+    ) -> Result<Option<RankTask>> {
+        if let Handle::Streaming(mut stream) = task.handle {
+            task.handle = match stream.advance(&blocks.pool, task.content)? {
+                true => Handle::Sending(stream.handle.finish(None, None)),
+                false => Handle::Streaming(stream),
             };
         }
         match task.mishap.take_if(|it| it.steps <= self.steps).map(|it| it.fault) {
@@ -276,27 +315,26 @@ impl Engine {
                 Some(Plant::Crash) => std::process::exit(3),
                 _ => {}
             }
-            let task = self.tasks.remove(&id).filter(Task::has_ended);
+            let task = self.tasks.remove(&id).filter(RankTask::has_ended);
             let task = task.with_context(|| format!("a poll reported id {id} out of turn"))?;
             self.conclude(task, blocks)?;
         }
         Ok(())
     }
 
-    fn conclude(&mut self, task: Task, blocks: &mut Blocks) -> Result<()> {
-        let Task { content, tables, handle, .. } = task;
-        let sent = match handle {
-            Handle::Receiving(it) => return self.received(content, tables, it.wait(), blocks),
+    fn conclude(&mut self, mut task: RankTask, blocks: &mut Blocks) -> Result<()> {
+        let sent = match std::mem::replace(&mut task.handle, Handle::Gone) {
+            Handle::Receiving(it) => return self.received(task, it.wait(), blocks),
             Handle::Sending(sending) => Some(sending.wait()),
-            Handle::Streaming { stream, .. } => Some(stream.cancel().wait()),
+            Handle::Streaming(stream) => Some(stream.handle.cancel().wait()),
             Handle::Gone => None,
         };
         let outcome = sent.map_or(Outcome::Unseen, |sent| {
             sent.map_or_else(|failed| self.failed(&failed), |_| Outcome::Completed)
         });
-        self.reply.ended.push((content.seed, outcome));
-        if !tables.is_empty() {
-            blocks.reuse(content, tables, self.side == Side::Gen)?;
+        self.reply.ended.push((task.serial, outcome));
+        if !task.tables.is_empty() {
+            blocks.reuse(task.content, task.tables, self.side == Side::Gen)?;
         }
         Ok(())
     }
@@ -308,8 +346,7 @@ impl Engine {
 
     fn received(
         &mut self,
-        content: Content,
-        tables: Tables,
+        RankTask { serial, content, tables, .. }: RankTask,
         result: Result<Received, Failed<Lease>>,
         blocks: &mut Blocks,
     ) -> Result<()> {
@@ -319,7 +356,7 @@ impl Engine {
             Ok(received) => {
                 blocks.check(content, received.blocks())?;
                 if *received.aux() != aux(content.seed) {
-                    blocks.wrong.push((1, format!("request {} has wrong aux data", content.seed)));
+                    blocks.wrong.push((1, format!("request {serial} has wrong aux data")));
                 }
                 let moved =
                     received.shipments().iter().map(|it| (it.backend.to_string(), it.bytes));
@@ -328,8 +365,8 @@ impl Engine {
             }
         };
         // A late write is likeliest after a failure, and watching costs two passes.
-        let watch = outcome != Outcome::Completed || content.seed.is_multiple_of(8);
-        self.reply.ended.push((content.seed, outcome));
+        let watch = outcome != Outcome::Completed || serial.is_multiple_of(8);
+        self.reply.ended.push((serial, outcome));
         if watch {
             blocks.reuse(content, tables, true)?;
         }
@@ -342,6 +379,7 @@ impl Engine {
         reply.balance.open = (self.tasks.len() + self.delayed.len()) as u64;
         let open = metrics.sends.open + metrics.receives.open;
         reply.balance.pending = open + metrics.unclaimed + metrics.quarantined_blocks;
+        reply.balance.pending += self.holds.len() as u64;
         // A transceiver that has stopped has nothing open, and its dump is then cheap.
         reply.error = (open == 0).then(status).and_then(|status| status.stopped);
         let overdue = self.tasks.values().any(|task| task.since.elapsed() > self.deadline);
@@ -350,6 +388,7 @@ impl Engine {
     }
 
     pub fn shut_down(mut self, blocks: &mut Blocks) -> Result<Reply> {
+        self.fire_events();
         let error = self.transceiver.shutdown().err().map(|error| error.to_string());
         for task in std::mem::take(&mut self.tasks).into_values() {
             self.conclude(task, blocks)?;
@@ -358,25 +397,25 @@ impl Engine {
     }
 }
 
-fn content<S>(job: &Job<S>) -> Content {
-    Content { seed: job.serial, tokens: job.tokens, cached: job.cached }
-}
-
-impl Task {
-    fn new(
-        content: Content,
-        tables: Tables,
-        trigger: Option<Trigger>,
-        mishap: Option<Mishap>,
-    ) -> Self {
-        Self { content, tables, handle: Handle::Gone, trigger, mishap, since: Instant::now() }
+impl RankTask {
+    fn new(serial: Serial, content: Content) -> Self {
+        let (tables, trigger, mishap) = Default::default();
+        Self {
+            serial,
+            content,
+            tables,
+            handle: Handle::Gone,
+            trigger,
+            mishap,
+            since: Instant::now(),
+        }
     }
 
     fn has_ended(&self) -> bool {
         State::InProgress
             != match &self.handle {
                 Handle::Sending(sending) => sending.state(),
-                Handle::Streaming { stream, .. } => stream.state(),
+                Handle::Streaming(stream) => stream.handle.state(),
                 Handle::Receiving(receiving) => receiving.state(),
                 Handle::Gone => State::InProgress,
             }

@@ -89,6 +89,7 @@ pub enum Plant {
     FrozenRank,
     Disagreement,
     Crash,
+    EarlyOwner,
 }
 
 /// What all ranks of a run share.

@@ -1,5 +1,6 @@
 //! One instance's processes: they start, serve in lockstep, suffer faults and start again.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -8,7 +9,7 @@ use kvferry::RequestId;
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::fleet::{Fleet, INSTANCES, InstanceSpec, RankSpec};
-use super::talk::{Balance, Call, Fault, Order, Reply};
+use super::talk::{Balance, Call, Fault, Feature, Order, Reply};
 use super::tally::Tally;
 use crate::children::Children;
 
@@ -66,6 +67,12 @@ pub struct Instance {
     phase: Phase,
     members: Vec<Member>,
     pub address: String,
+    /// The number that its team drew when it started.
+    pub number: u64,
+    /// Teams that come and go take turns at being independent and voting.
+    pub independent: bool,
+    /// The ranks that have been killed since it last joined.
+    pub killed: Range<u32>,
     pub orders: Vec<Order>,
     pub preparing: Vec<RequestId>,
     called_at: Duration,
@@ -84,6 +91,9 @@ impl Instance {
             phase: Phase::Starting,
             members: (0..spec.size()).map(|_| Member::default()).collect(),
             address: String::new(),
+            number: 0,
+            independent: false,
+            killed: 0..0,
             orders: Vec::new(),
             preparing: Vec::new(),
             called_at: world.now,
@@ -154,6 +164,10 @@ impl Instance {
             tally.wrong_bytes += bytes;
             tally.find(format!("{} rank {rank}: {what} ({bytes})", self.spec.name()));
         }
+        for what in reply.violations.drain(..) {
+            tally.violation(format!("{} rank {rank}: {what}", self.spec.name()));
+        }
+        (0..reply.owners).for_each(|_| tally.feature(Feature::Owner));
         for (backend, bytes) in reply.moved.drain(..) {
             *tally.bytes_by_backend.entry(backend).or_default() += bytes;
         }
@@ -189,6 +203,9 @@ impl Instance {
         tracing::info!(instance = self.spec.name(), ?fault, ?ranks, "fault");
         world.tally.fault(fault);
         self.shake(world);
+        if fault == Fault::Kill {
+            self.killed = ranks.start as u32..ranks.end as u32;
+        }
         for rank in ranks {
             let child = self.members[rank].child.context("a serving team is whole")?;
             match fault {
@@ -309,7 +326,11 @@ impl Instance {
             0 if same => address.clone(),
             _ => format!("{}:0", world.fleet.host(place, rank)),
         };
-        let join = |rank| Some(Call::Join { rendezvous: rendezvous.clone(), listen: listen(rank) });
+        let independent = !self.independent && !self.spec.lasting && self.spec.size() > 1;
+        (self.independent, self.killed) = (independent, 0..0);
+        let join = |rank| {
+            Some(Call::Join { rendezvous: rendezvous.clone(), listen: listen(rank), independent })
+        };
         self.call(Phase::Joining, world, join);
         Ok(())
     }
@@ -317,6 +338,7 @@ impl Instance {
     fn joined(&mut self, replies: &[Reply], error: Option<String>, world: &World) -> Result<()> {
         let Some(error) = error else {
             self.address = replies[0].address.clone().context("rank 0 gave no address")?;
+            self.number = replies[0].instance;
             (self.phase, self.failed_joins) = (Phase::Serving, 0);
             return Ok(());
         };

@@ -8,9 +8,12 @@ mod content;
 mod engine;
 mod fleet;
 mod instance;
+mod owners;
 pub mod rank;
+mod request;
 mod router;
 mod script;
+mod stream;
 mod talk;
 mod tally;
 mod traffic;
@@ -45,6 +48,9 @@ pub struct Args {
     /// Seconds past its bound at which something counts as hung
     #[arg(long, hide = true, default_value_t = 30)]
     patience: u32,
+    /// Go on until every feature has been seen to work, for up to this many seconds more
+    #[arg(long, hide = true, default_value_t = 0)]
+    overtime: u32,
 }
 
 /// Keeps killed ranks from making a mess: UCX logs every request that it loses with a peer, and
@@ -84,5 +90,6 @@ pub fn run(args: Args) -> Result<Summary> {
         network: [fastrand::u8(1..255), fastrand::u8(..)],
         secret: fastrand::u128(..).to_le_bytes(),
     };
-    router::run(fleet, args.seed, Duration::from_secs(args.seconds.into()))?.summary()
+    let [length, overtime] = [args.seconds, args.overtime].map(|it| Duration::from_secs(it.into()));
+    router::run(fleet, args.seed, length, overtime)?.summary()
 }

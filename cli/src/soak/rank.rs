@@ -43,12 +43,13 @@ impl Rank {
                 let rendezvous = Rendezvous::bind(&format!("{host}:0"), &self.spec.config()?)?;
                 reply.address = Some(self.rendezvous.insert(rendezvous).address().to_string());
             }
-            Call::Join { rendezvous, listen } => {
+            Call::Join { rendezvous, listen, independent } => {
                 let mut config = self.spec.config()?;
-                config.listen = listen;
+                (config.listen, config.independent_ranks) = (listen, independent);
                 match self.join(&rendezvous, config) {
                     Ok(transceiver) => {
                         reply.address = Some(transceiver.address().into());
+                        reply.instance = transceiver.instance();
                         self.engine = Some(Engine::new(transceiver, &self.spec));
                     }
                     Err(error) => reply.error = Some(error.to_string()),
@@ -57,17 +58,19 @@ impl Rank {
             Call::Step { orders, prepare } => {
                 let engine = self.engine.as_mut().context("a step before a join")?;
                 reply = engine.step(orders, &prepare, &mut self.blocks)?;
+                self.blocks.reuse_owned(&mut reply)?;
                 while self.blocks.end_watch(Some(Instant::now()))? {}
             }
             Call::Leave => {
                 if let Some(engine) = self.engine.take() {
                     reply = engine.shut_down(&mut self.blocks)?;
                 }
+                self.blocks.reuse_owned(&mut reply)?;
                 while self.blocks.end_watch(None)? {}
             }
         }
         reply.wrong.append(&mut self.blocks.wrong);
-        reply.balance.pending += self.blocks.watching();
+        reply.balance.pending += self.blocks.pending();
         // Read last: with nothing open or pending before, nothing can free a block meanwhile.
         reply.balance.held = self.blocks.pool.usage().held;
         Ok(reply)

@@ -32,16 +32,19 @@ struct Router {
     turned: Instant,
 }
 
-pub fn run(fleet: Fleet, seed: u64, length: Duration) -> Result<Tally> {
+pub fn run(fleet: Fleet, seed: u64, length: Duration, overtime: Duration) -> Result<Tally> {
     let (rng, tally) = (Rng::with_seed(seed), Tally::default());
     let mut world = World { children: Children::new(), fleet, rng, tally, now: Duration::ZERO };
     let instances = (0..INSTANCES.len()).map(|place| Instance::start(place, &mut world));
     let instances = instances.collect::<Result<_>>()?;
     let mut router = Router { world, instances, traffic: Traffic::new(), turned: Instant::now() };
     router.heal()?;
-    router.storm(length / 4)?;
+    router.storm(|_, elapsed| elapsed >= length / 4)?;
     router.world.tally.early = router.audit()?;
-    router.storm(length - length / 4)?;
+    let rest = length - length / 4;
+    router.storm(|tally, elapsed| {
+        elapsed >= if tally.has_every_feature() { rest } else { rest + overtime }
+    })?;
     router.world.tally.late = router.audit()?;
     Ok(router.world.tally)
 }
@@ -75,18 +78,19 @@ impl Router {
                 traffic.hear(place, news, instances, world);
             }
         }
+        traffic.follow_up(instances, world);
         traffic.watch_for_hangs(instances, world);
         Ok(())
     }
 
-    fn storm(&mut self, length: Duration) -> Result<()> {
+    fn storm(&mut self, is_over: impl Fn(&Tally, Duration) -> bool) -> Result<()> {
         let (started, mut next_fault) = (Instant::now(), self.world.now);
         let mut served = self.world.tally.completed + COMPLETIONS_PER_FAULT;
         self.until(|Self { world, instances, traffic, .. }| {
             for pair in pairs() {
                 while pair.iter().all(|&at| instances[at].is_serving()) && traffic.has_room(pair) {
-                    let (serial, deadline) = (world.tally.requests, world.fleet.timing.deadline);
-                    let script = Script::draw(&mut world.rng, serial, pair, deadline);
+                    let (serial, ends) = (world.tally.requests, pair.map(|at| &instances[at]));
+                    let script = Script::draw(&mut world.rng, serial, ends, world.fleet.timing);
                     traffic.start(script, pair, instances, world);
                 }
             }
@@ -108,7 +112,7 @@ impl Router {
                     victim.strike(fault, world)?;
                 }
             }
-            Ok(started.elapsed() >= length)
+            Ok(is_over(&world.tally, started.elapsed()))
         })?;
         self.world.tally.seconds += started.elapsed().as_secs_f64();
         Ok(())

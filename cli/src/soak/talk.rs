@@ -5,6 +5,7 @@ use std::time::Duration;
 use kvferry::{RequestId, Ticket};
 use serde::{Deserialize, Serialize};
 
+use super::content::Content;
 use super::fleet::RankSpec;
 
 /// Numbers a run's requests. Unlike an id, it is never reused, and it decides the bytes.
@@ -17,7 +18,7 @@ pub enum Call {
     /// Rank 0 opens a rendezvous, and replies with its address.
     Host,
     /// Start a transceiver, and reply with its address.
-    Join { rendezvous: String, listen: String },
+    Join { rendezvous: String, listen: String, independent: bool },
     /// One turn of an engine's loop: carry out the orders, then poll once.
     Step { orders: Vec<Order>, prepare: Vec<RequestId> },
     /// Shut the transceiver down, whatever is in flight.
@@ -27,9 +28,23 @@ pub enum Call {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Order {
     Issue(Serial, RequestId),
-    Send(Job<SendStyle>),
-    Receive(Job<ReceiveStyle>, Ticket),
-    Decline(Ticket),
+    /// With the number of receivers to wait for, if it is to outlive its receives.
+    Send(Submission<SendStyle>, Option<u32>),
+    Receive(Submission<ReceiveStyle>, Ticket),
+    /// On one rank, or on all.
+    Hold {
+        serial: Serial,
+        ticket: Ticket,
+        id: RequestId,
+        rank: Option<u32>,
+    },
+    Release(Serial),
+    /// On one rank, or on all.
+    Decline {
+        ticket: Ticket,
+        id: RequestId,
+        rank: Option<u32>,
+    },
     Reject(Serial, RequestId),
     /// The router has given the request up.
     Abort(Serial),
@@ -37,13 +52,14 @@ pub enum Order {
 
 /// One side of a request.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Job<Style> {
+pub struct Submission<Style> {
     pub serial: Serial,
     pub id: RequestId,
-    pub tokens: u32,
-    pub cached: u32,
+    pub content: Content,
     pub timeout: Duration,
     pub style: Style,
+    /// Its lease carries an owner.
+    pub owned: bool,
     pub mishap: Option<Mishap>,
 }
 
@@ -54,6 +70,8 @@ pub enum SendStyle {
     Gated,
     ByLayer,
     ByToken,
+    /// By token, with a table that grows by the blocks of each piece.
+    Growing,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -89,6 +107,29 @@ pub enum Fault {
     Decline,
     Reject,
     StaleTicket,
+    ReleasedHold,
+}
+
+/// A part of the lifecycle that a run counts each time it works.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub enum Feature {
+    IndependentCtx,
+    IndependentGen,
+    ScheduledTicket,
+    ChosenId,
+    Prefix,
+    GrowingStream,
+    HoldReceived,
+    HoldPastDeadline,
+    HoldReleased,
+    HoldDeclined,
+    HolderKilled,
+    FurtherReceiver,
+    Retry,
+    RepeatedDecline,
+    DeclineDuringReceive,
+    Owner,
 }
 
 impl Fault {
@@ -114,7 +155,7 @@ pub enum Outcome {
 pub struct Balance {
     /// Requests that the rank still waits for.
     pub open: u64,
-    /// Released blocks under watch, and whatever the library says that it still has.
+    /// Released blocks under watch, holds, owners, and whatever the library says that it still has.
     pub pending: u64,
     pub held: u64,
 }
@@ -122,6 +163,7 @@ pub struct Balance {
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Reply {
     pub address: Option<String>,
+    pub instance: u64,
     /// Why a join or a shutdown failed, or why the transceiver has stopped.
     pub error: Option<String>,
     pub tickets: Vec<(Serial, Ticket)>,
@@ -132,7 +174,10 @@ pub struct Reply {
     /// The bytes of completed receives, by back end.
     pub moved: Vec<(String, u64)>,
     pub wrong: Vec<(u64, String)>,
+    pub violations: Vec<String>,
     pub quarantined: u64,
+    /// Owners that found their blocks free when they were dropped.
+    pub owners: u64,
     pub balance: Balance,
     /// The status dump, while a request is long overdue.
     pub overdue: Option<String>,

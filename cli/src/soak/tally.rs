@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use anyhow::{Context, Result};
+use clap::ValueEnum;
 use kvferry::State;
 use serde::Serialize;
 
-use super::talk::Fault;
+use super::talk::{Fault, Feature};
 use crate::exit::Summary;
 
 /// How many findings are kept in words.
@@ -57,6 +58,7 @@ pub struct Tally {
     pub quarantined_requests: u64,
     pub unclean_shutdowns: u64,
     pub bytes_by_backend: BTreeMap<String, u64>,
+    features: BTreeMap<Feature, u64>,
     pub seconds: f64,
     pub early: Option<Footprint>,
     pub late: Option<Footprint>,
@@ -73,6 +75,14 @@ impl Tally {
         self.faults += 1;
         self.process_faults += u64::from(fault.strikes_a_process());
         *self.faults_by_kind.entry(fault).or_default() += 1;
+    }
+
+    pub fn feature(&mut self, feature: Feature) {
+        *self.features.entry(feature).or_default() += 1;
+    }
+
+    pub fn has_every_feature(&self) -> bool {
+        self.features.len() == Feature::value_variants().len()
     }
 
     pub fn find(&mut self, finding: String) {
@@ -110,6 +120,7 @@ impl Tally {
         for (label, field) in [
             ("faults", "faults_by_kind"),
             ("failures", "failures_by_cause"),
+            ("features", "features"),
             ("bytes", "bytes_by_backend"),
             ("early", "early"),
             ("late", "late"),

@@ -1,17 +1,16 @@
 //! Routes requests between instances as a serving stack's router would, and judges how they end.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
-use std::time::Duration;
 
 use kvferry::{Cause, RequestId, Ticket};
 
-use super::fleet::{PAIR_REQUESTS, PAIR_TOKENS};
+use super::content::{Content, MAX_TOKENS};
+use super::fleet::{PAIR_REQUESTS, PAIR_TOKENS, pairs};
 use super::instance::{Instance, News, World};
+use super::request::{CTX, End, GEN, Request};
 use super::script::{Script, Workflow};
-use super::talk::{Fault, Order, Outcome, Reply, Serial};
-
-const CTX: usize = 0;
-const GEN: usize = 1;
+use super::talk::{Fault, Order, Reply, Serial};
 
 /// Ids come from a set this small, so that each is soon used again.
 const IDS: usize = 128;
@@ -19,40 +18,8 @@ const IDS: usize = 128;
 /// How many tickets of ended sends are kept for replays.
 const OLD_TICKETS: usize = 64;
 
-/// No fault of the soak's can lead to these.
-const IMPOSSIBLE: [Cause; 9] = [
-    Cause::Unknown,
-    Cause::InvalidInput,
-    Cause::DuplicateId,
-    Cause::BlockInUse,
-    Cause::Incompatible,
-    Cause::Gap,
-    Cause::ChecksumMismatch,
-    Cause::Unauthenticated,
-    Cause::Protocol,
-];
-
-/// One side of a request.
-#[derive(Debug)]
-enum End {
-    Unordered,
-    /// Each outcome so far, with the number of the step that reported it.
-    Open(Vec<(u64, Outcome)>),
-    Over,
-}
-
-struct Request {
-    script: Script,
-    pair: [usize; 2],
-    ends: [End; 2],
-    ticket: Option<Ticket>,
-    started: Duration,
-    completed: bool,
-    /// The first failure's cause and text.
-    failure: Option<(String, String)>,
-    /// Its id cannot be used again, or its ticket could name a later send.
-    spoilt: bool,
-}
+/// A send has at most this many receives, retries included.
+const MAX_RECEIVES: u32 = 6;
 
 pub struct Traffic {
     requests: BTreeMap<Serial, Request>,
@@ -68,9 +35,9 @@ pub struct Traffic {
     steps: u64,
 }
 
-/// An id that only this request will ever have.
-fn unique_id(serial: Serial) -> RequestId {
-    IDS as RequestId + serial
+/// An id that only this side of this request will ever have.
+fn unique_id(serial: Serial, side: usize) -> RequestId {
+    (IDS + side) as RequestId + 2 * serial
 }
 
 impl Traffic {
@@ -86,7 +53,7 @@ impl Traffic {
 
     pub fn has_room(&self, pair: [usize; 2]) -> bool {
         let (requests, tokens) = self.load.get(&pair).copied().unwrap_or_default();
-        requests < PAIR_REQUESTS && tokens + super::content::MAX_TOKENS <= PAIR_TOKENS
+        requests < PAIR_REQUESTS && tokens + MAX_TOKENS <= PAIR_TOKENS
     }
 
     /// Starts a request, unless it is a replay and there is no old ticket that gen can take.
@@ -98,54 +65,97 @@ impl Traffic {
         world: &mut World,
     ) {
         let serial = script.send.serial;
-        let (id, ticket) = match script.workflow {
-            Workflow::Replay => {
-                let old = self.old_tickets.get(&pair[CTX]).and_then(|all| world.rng.choice(all));
-                let free = old.filter(|old| !self.taken.contains(&(pair[GEN], old.0.id())));
-                let Some((ticket, tokens)) = free else { return };
-                // With the same length, only the ticket's age stands in the way.
-                (script.receive.tokens, script.receive.cached) = (*tokens, 0);
-                (ticket.id(), Some(ticket.clone()))
-            }
-            Workflow::Racing => {
-                let id = unique_id(serial);
-                (id, Some(Ticket::new(&instances[pair[CTX]].address, id)))
-            }
-            Workflow::CtxFirst | Workflow::GenFirst => {
-                let free =
-                    |id: &&RequestId| pair.iter().all(|&at| !self.taken.contains(&(at, **id)));
-                let mut ids = self.ids.iter().cycle().skip(world.rng.usize(..IDS));
-                (*ids.find(free).expect("there are more ids than open requests"), None)
-            }
-        };
-        script.set_id(id);
-        let mut request = Request {
-            script,
-            pair,
-            ends: [End::Unordered, End::Unordered],
-            ticket: None,
-            started: world.now,
-            completed: false,
-            failure: None,
-            spoilt: false,
-        };
-        match script.workflow {
-            Workflow::Replay => request.ends[CTX] = End::Over,
-            Workflow::GenFirst => instances[pair[CTX]].orders.push(Order::Issue(serial, id)),
-            _ => request.order(CTX, Order::Send(script.send), instances),
+        let Some((id, ticket)) = self.name(&mut script, pair, instances, world) else { return };
+        script.send.id = id;
+        script.receive.id = if script.chooses_id { unique_id(serial, GEN) } else { id };
+        let mut request = Request::new(script, pair, instances, world.now);
+        if script.workflow == Workflow::GenFirst {
+            instances[pair[CTX]].orders.push(Order::Issue(serial, id));
+        } else if script.has_send() {
+            request.order(CTX, Order::Send(script.send, script.receivers), instances);
         }
         if let Some(ticket) = ticket {
-            request.pass_ticket(ticket, instances);
+            request.pass_ticket(ticket, instances, world.now);
         }
-        self.taken.extend(request.places().map(|place| (place, id)));
+        self.taken.extend(request.ids());
         let load = self.load.entry(pair).or_default();
-        *load = (load.0 + 1, load.1 + script.receive.tokens);
+        *load = (load.0 + 1, load.1 + script.tokens());
         self.requests.insert(serial, request);
         world.tally.requests += 1;
         // Ranks count the others, as they strike.
         if script.send.mishap.or(script.receive.mishap).is_none() {
             script.fault.into_iter().for_each(|fault| world.tally.fault(fault));
         }
+    }
+
+    /// Chooses the send's id, and its ticket unless ctx is to give that.
+    fn name(
+        &self,
+        script: &mut Script,
+        pair: [usize; 2],
+        instances: &[Instance],
+        world: &mut World,
+    ) -> Option<(RequestId, Option<Ticket>)> {
+        let (ctx, unique) = (&instances[pair[CTX]], unique_id(script.send.serial, CTX));
+        let is_free = |side: usize, id| {
+            (side == GEN && script.chooses_id) || !self.taken.contains(&(pair[side], id))
+        };
+        let ticket = match script.workflow {
+            Workflow::Replay => {
+                let old = world.rng.choice(self.old_tickets.get(&pair[CTX])?);
+                let (ticket, tokens) = old.filter(|old| is_free(GEN, old.0.id()))?;
+                // With the same length, only the ticket's age stands in the way.
+                script.receive.content = Content::new(script.receive.serial, *tokens);
+                ticket.clone()
+            }
+            Workflow::Fork(sender) | Workflow::Retry(sender) => {
+                self.requests.get(&sender)?.ticket.clone()?
+            }
+            Workflow::Racing => Ticket::new(&ctx.address, unique),
+            Workflow::Scheduled => Ticket::for_instance(&ctx.address, ctx.number, unique),
+            _ if ctx.independent => return Some((unique, None)),
+            Workflow::CtxFirst | Workflow::GenFirst => {
+                let mut ids = self.ids.iter().cycle().skip(world.rng.usize(..IDS));
+                let id = ids.find(|&&id| is_free(CTX, id) && is_free(GEN, id));
+                return Some((*id.expect("there are more ids than open requests"), None));
+            }
+        };
+        Some((ticket.id(), Some(ticket)))
+    }
+
+    /// Ends the holds that are due, and starts further receives where there is room.
+    pub fn follow_up(&mut self, instances: &mut [Instance], world: &mut World) {
+        let serials: Vec<_> = self.requests.keys().copied().collect();
+        for serial in serials {
+            self.end_hold(serial, instances, world);
+            self.start_follower(serial, instances, world);
+        }
+    }
+
+    fn end_hold(&mut self, serial: Serial, instances: &mut [Instance], world: &mut World) {
+        if let Some(request) = self.requests.get_mut(&serial)
+            && matches!(request.ends[GEN], End::Held(until) if until <= world.now)
+            && instances[request.pair[GEN]].is_serving()
+        {
+            request.use_ticket(instances);
+            self.retire_if_over(serial, instances, world);
+        }
+    }
+
+    fn start_follower(&mut self, serial: Serial, instances: &mut [Instance], world: &mut World) {
+        let sends = |it: &&Request| it.ticket.is_some() && matches!(it.ends[CTX], End::Open(_));
+        let Some(sender) = self.requests.get(&serial).filter(sends) else { return };
+        let Some(&(workflow, avoided)) = sender.followers.last() else { return };
+        let fits = |pair: &[usize; 2]| {
+            let serves = pair.iter().all(|&at| instances[at].is_serving());
+            pair[CTX] == sender.pair[CTX] && pair[GEN] != avoided && serves && self.has_room(*pair)
+        };
+        let Some(pair) = pairs().find(fits) else { return };
+        self.start(sender.script.follower(world.tally.requests, workflow), pair, instances, world);
+        self.requests.entry(serial).and_modify(|sender| {
+            sender.followers.pop();
+            sender.receives += 1;
+        });
     }
 
     pub fn hear(
@@ -162,6 +172,12 @@ impl Traffic {
                 let here = self.requests.iter_mut().filter(|it| it.1.pair[side] == place);
                 for (&serial, request) in here.filter(|it| !matches!(it.1.ends[side], End::Over)) {
                     request.failure.get_or_insert(("instance_lost".into(), String::new()));
+                    if let (End::Held(_), Some(hold)) =
+                        (&request.ends[side], request.script.holding)
+                    {
+                        request.holder_killed =
+                            instances[place].killed.contains(&hold.rank.unwrap_or(0));
+                    }
                     over.push(serial);
                 }
             }
@@ -169,12 +185,13 @@ impl Traffic {
             News::Stepped { whole: false, .. } => {}
             News::Stepped { mut replies, whole: true } => {
                 self.steps += 1;
-                if replies.iter().any(|reply| reply.heard != replies[0].heard) {
+                let votes = !instances[place].independent;
+                if votes && replies.iter().any(|reply| reply.heard != replies[0].heard) {
                     world.tally.violation("ranks disagree on what gen has asked for".into());
                 }
                 // Any rank's ticket should do.
                 world.rng.shuffle(&mut replies);
-                self.follow_up(place, &mut replies, instances);
+                self.pass_on(place, &mut replies, instances, world);
                 for (serial, outcome) in replies.into_iter().flat_map(|reply| reply.ended) {
                     let end = self.requests.get_mut(&serial).map(|it| &mut it.ends[side]);
                     let Some(End::Open(outcomes)) = end else {
@@ -193,10 +210,16 @@ impl Traffic {
     }
 
     /// Passes tickets on, and sends what gen has asked for.
-    fn follow_up(&mut self, place: usize, replies: &mut [Reply], instances: &mut [Instance]) {
+    fn pass_on(
+        &mut self,
+        place: usize,
+        replies: &mut [Reply],
+        instances: &mut [Instance],
+        world: &World,
+    ) {
         for (serial, ticket) in replies.iter_mut().flat_map(|reply| reply.tickets.drain(..)) {
             if let Some(request) = self.requests.get_mut(&serial).filter(|it| it.ticket.is_none()) {
-                request.pass_ticket(ticket, instances);
+                request.pass_ticket(ticket, instances, world.now);
             }
         }
         for &(id, asked) in &replies[0].heard {
@@ -212,53 +235,87 @@ impl Traffic {
 
     fn end(&mut self, serial: Serial, side: usize, instances: &mut [Instance], world: &mut World) {
         let Some(request) = self.requests.get_mut(&serial) else { return };
-        let shaken = request.pair.iter().any(|&at| instances[at].shaken_until > request.started);
-        if let End::Open(outcomes) = std::mem::replace(&mut request.ends[side], End::Over) {
-            request.judge(side, &outcomes, &instances[request.pair[side]], shaken, world);
+        let (shaken, spec) = (request.is_shaken(instances), instances[request.pair[side]].spec);
+        if let End::Open(outcomes) = std::mem::replace(&mut request.ends[side], End::Over)
+            && let Some(what) = request.judge(side, &outcomes, spec.size(), shaken)
+        {
+            let (name, script) = (spec.name(), request.script);
+            world.tally.violation(format!("{name}: {what}: {outcomes:?} of {script:?}"));
         }
+        // A send that is held or waits for receivers must end unaided.
+        let Script { holding, receivers, .. } = request.script;
+        let is_patient = side == GEN && (holding.is_some() || receivers.is_some());
+        let is_lost = shaken && request.failure.is_some() && !is_patient;
         match (&request.ends[1 - side], side) {
             (End::Unordered, CTX) => request.ends[GEN] = End::Over,
             (End::Unordered, _) => request.answer(false, instances),
             // The other side may never hear from this one. Some are left to their deadlines.
-            (End::Open(_), _) if shaken && request.failure.is_some() && world.rng.u32(..16) > 0 => {
+            (End::Open(_), _) if is_lost && world.rng.u32(..16) > 0 => {
                 instances[request.pair[1 - side]].orders.push(Order::Abort(serial));
             }
             _ => {}
         }
-        if request.ends.iter().all(|end| matches!(end, End::Over))
-            && let Some(request) = self.requests.remove(&serial)
-        {
-            self.retire(request, shaken, world);
+        if side == GEN && !request.completed[GEN] && holding.is_none() {
+            self.replace_receiver(serial, instances, world);
+        }
+        self.retire_if_over(serial, instances, world);
+    }
+
+    /// If a failed receive's send outlives it, retries on another gen or declines in its name.
+    fn replace_receiver(&mut self, serial: Serial, instances: &mut [Instance], world: &mut World) {
+        let failed = &self.requests[&serial];
+        let (sender, place) = (failed.script.sender(), failed.pair[GEN]);
+        let waits = |it: &&Request| it.script.receivers.is_some() && it.receives < MAX_RECEIVES;
+        if self.requests.get(&sender).filter(waits).is_none() {
+            return;
+        }
+        if instances[place].is_serving() && world.rng.u32(..4) == 0 {
+            failed.decline(instances);
+        } else {
+            let retry = (Workflow::Retry(sender), place);
+            self.requests.entry(sender).and_modify(|sender| sender.followers.push(retry));
         }
     }
 
-    fn retire(&mut self, request: Request, shaken: bool, world: &mut World) {
-        let Script { send, receive, workflow, fault } = request.script;
-        for place in request.places() {
-            self.taken.remove(&(place, send.id));
+    fn retire_if_over(&mut self, serial: Serial, instances: &mut [Instance], world: &mut World) {
+        let Entry::Occupied(entry) = self.requests.entry(serial) else { return };
+        if !entry.get().ends.iter().all(|end| matches!(end, End::Over)) {
+            return;
         }
-        self.load.entry(request.pair).and_modify(|it| *it = (it.0 - 1, it.1 - receive.tokens));
+        let request = entry.remove();
+        let script @ Script { send, workflow, fault, .. } = request.script;
+        for id in request.ids() {
+            self.taken.remove(&id);
+        }
+        self.load.entry(request.pair).and_modify(|it| *it = (it.0 - 1, it.1 - script.tokens()));
+        if script.holding.is_some() {
+            // Only now, so that a hold which a receive or decline has failed to end shows as a hang.
+            instances[request.pair[GEN]].orders.push(Order::Release(serial));
+        }
         if request.spoilt {
-            self.ids
-                .iter_mut()
-                .filter(|id| **id == send.id)
-                .for_each(|id| *id = unique_id(send.serial));
-        } else if let Some(ticket) = request.ticket
-            && matches!(workflow, Workflow::CtxFirst | Workflow::GenFirst)
+            let spoilt = self.ids.iter_mut().filter(|id| **id == send.id);
+            spoilt.for_each(|id| *id = unique_id(serial, CTX));
+        } else if let Some(ticket) = request.ticket.clone()
+            && script.has_send()
+            && workflow != Workflow::Racing
         {
             let old = self.old_tickets.entry(request.pair[CTX]).or_default();
-            old.push_front((ticket, send.tokens));
+            old.push_front((ticket, send.content.tokens));
             old.truncate(OLD_TICKETS);
         }
-        if request.completed {
+        request.count_features(world);
+        if request.completed[GEN] {
             world.tally.completed += 1;
             self.proven.insert(request.pair);
             return;
         }
+        let is_provoked = fault.is_some() || request.is_shaken(instances);
         let (cause, text) = request.failure.unwrap_or(("unseen".into(), String::new()));
+        // A receiver may count as complete on ctx and then fail, which leaves a follower too late.
+        let is_surplus = !script.has_send() && cause == Cause::StaleTicket.name();
         // An id that a late rank has spoilt fails its next user too.
-        if fault.is_none() && !shaken && !request.spoilt {
-            tracing::info!(script = ?request.script, pair = ?request.pair, text, "unprovoked failure");
+        if !is_provoked && !is_surplus && !request.spoilt {
+            tracing::info!(?script, pair = ?request.pair, text, "unprovoked failure");
             world.tally.unprovoked_failures += 1;
         }
         *world.tally.failures_by_cause.entry(cause).or_default() += 1;
@@ -271,84 +328,6 @@ impl Traffic {
             let Request { script, ends, pair, .. } = request;
             let dumps = pair.map(|place| instances[place].dump()).concat();
             world.tally.hang(format!("open for {bound:?}: {script:?}, {ends:?}{dumps}"));
-        }
-    }
-}
-
-impl Request {
-    /// The instances on which it takes up its id.
-    fn places(&self) -> impl Iterator<Item = usize> {
-        self.pair.into_iter().skip(usize::from(self.script.workflow == Workflow::Replay))
-    }
-
-    fn order(&mut self, side: usize, order: Order, instances: &mut [Instance]) {
-        instances[self.pair[side]].orders.push(order);
-        self.ends[side] = End::Open(Vec::new());
-    }
-
-    fn pass_ticket(&mut self, ticket: Ticket, instances: &mut [Instance]) {
-        self.ticket = Some(ticket.clone());
-        if matches!(self.ends[CTX], End::Unordered) {
-            instances[self.pair[CTX]].preparing.push(ticket.id());
-        }
-        match self.ends[GEN] {
-            End::Unordered if self.script.fault == Some(Fault::Decline) => {
-                instances[self.pair[GEN]].orders.push(Order::Decline(ticket));
-                self.ends[GEN] = End::Over;
-                self.failure = Some((Cause::Declined.name().into(), String::new()));
-                // A decline that is lost with its link would leave ctx preparing for ever.
-                if matches!(self.ends[CTX], End::Unordered) {
-                    self.answer(true, instances);
-                }
-            }
-            End::Unordered => {
-                self.order(GEN, Order::Receive(self.script.receive, ticket), instances)
-            }
-            _ => {}
-        }
-    }
-
-    /// Sends or rejects a request that gen has started.
-    fn answer(&mut self, sends: bool, instances: &mut [Instance]) {
-        let job = self.script.send;
-        instances[self.pair[CTX]].preparing.retain(|&id| id != job.id);
-        let order = if sends { Order::Send(job) } else { Order::Reject(job.serial, job.id) };
-        self.order(CTX, order, instances);
-    }
-
-    fn judge(
-        &mut self,
-        side: usize,
-        outcomes: &[(u64, Outcome)],
-        instance: &Instance,
-        shaken: bool,
-        world: &mut World,
-    ) {
-        let mut broken = Vec::new();
-        let seen = || outcomes.iter().filter(|it| it.1 != Outcome::Unseen);
-        if let Some(first) = seen().find(|it| it.1 == Outcome::Completed) {
-            broken.extend(seen().any(|other| other != first).then_some("ranks disagree"));
-            let unwanted =
-                [Fault::StaleTicket, Fault::Decline, Fault::Reject, Fault::FailedReadiness];
-            let unwanted = self.script.fault.is_some_and(|fault| unwanted.contains(&fault));
-            broken.extend(unwanted.then_some("it should not have completed"));
-            self.completed |= side == GEN && seen().count() == instance.spec.size() as usize;
-        }
-        for (_, outcome) in outcomes {
-            let Outcome::Failed { cause, text, refused } = outcome else { continue };
-            self.spoilt |= *refused || cause == Cause::RankLate.name();
-            let impossible = IMPOSSIBLE.iter().any(|it| it.name() == cause);
-            broken.extend(impossible.then_some("no fault explains its cause"));
-            let timeout = self.script.send.timeout.min(self.script.receive.timeout);
-            if cause == Cause::TimedOut.name() && !shaken && timeout == world.fleet.timing.deadline
-            {
-                tracing::info!(script = ?self.script, pair = ?self.pair, text, "left to its deadline");
-            }
-            self.failure.get_or_insert_with(|| (cause.clone(), text.clone()));
-        }
-        if let Some(what) = broken.first() {
-            let name = instance.spec.name();
-            world.tally.violation(format!("{name}: {what}: {outcomes:?} of {:?}", self.script));
         }
     }
 }

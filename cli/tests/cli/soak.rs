@@ -26,9 +26,31 @@ fn count(value: &Value) -> u64 {
 
 const VERDICTS: [&str; 4] = ["wrong_bytes", "leaked_blocks", "hung", "violations"];
 
+const FEATURES: [&str; 16] = [
+    "independent_ctx",
+    "independent_gen",
+    "scheduled_ticket",
+    "chosen_id",
+    "prefix",
+    "growing_stream",
+    "hold_received",
+    "hold_past_deadline",
+    "hold_released",
+    "hold_declined",
+    "holder_killed",
+    "further_receiver",
+    "retry",
+    "repeated_decline",
+    "decline_during_receive",
+    "owner",
+];
+
 #[track_caller]
 fn passes(arguments: &str, backends: &[&str]) {
-    let report = soak(arguments, 0);
+    let report = soak(&format!("{arguments} --overtime 80"), 0);
+    for feature in FEATURES {
+        assert!(report["features"][feature].as_u64() > Some(0), "no {feature} in {report}");
+    }
     assert_eq!(VERDICTS.map(|field| count(&report[field])), [0; 4]);
     let sum = |field: &str| report[field].as_object().unwrap().values().map(count).sum::<u64>();
     assert_eq!(count(&report["requests"]), count(&report["completed"]) + sum("failures_by_cause"));
@@ -107,6 +129,11 @@ fn finds_ranks_that_disagree() {
 #[test]
 fn finds_a_crash() {
     finds("crash", 1, "violations", "gen tp1pp2 rank 0 ended");
+}
+
+#[test]
+fn finds_an_owner_that_is_dropped_early() {
+    finds("early-owner", 60, "violations", "lost its owner early");
 }
 
 #[test]
