@@ -16,6 +16,7 @@ pub mod catalog;
 mod check;
 mod diagram;
 pub mod links;
+pub mod polls;
 mod property;
 mod rank;
 mod scenario;

@@ -8,7 +8,7 @@ use std::time::Instant;
 use clap::Parser;
 use kvferry_models::links::{self, LinkScenario};
 use kvferry_models::seeded::{self, Seeded};
-use kvferry_models::{Scenario, World, catalog, check, sim};
+use kvferry_models::{Scenario, World, catalog, check, polls, sim};
 use serde_json::json;
 use stateright::Model;
 
@@ -60,14 +60,17 @@ enum Command {
 enum Checkable {
     World(Scenario),
     Links(&'static LinkScenario),
+    Polls(&'static polls::Model),
 }
 
 fn checkable(name: &str) -> Result<Checkable, String> {
-    if let Some(scenario) = links::MODELS.iter().find(|it| it.name == name) {
-        return Ok(Checkable::Links(scenario));
+    let links = links::MODELS.iter().map(|it| (it.name, Checkable::Links(it)));
+    let others = links.chain(polls::MODELS.iter().map(|it| (it.name, Checkable::Polls(it))));
+    if let Some((_, found)) = others.clone().find(|(other, _)| *other == name) {
+        return Ok(found);
     }
-    let others: Vec<_> = links::MODELS.iter().map(|it| it.name).collect();
-    model(name).map(Checkable::World).map_err(|names| format!("{names}, {}", others.join(", ")))
+    let listed = |names| others.fold(names, |names, (other, _)| format!("{names}, {other}"));
+    model(name).map(Checkable::World).map_err(listed)
 }
 
 fn model(name: &str) -> Result<Scenario, String> {
@@ -82,6 +85,7 @@ fn check_all(models: &[Checkable], json: bool) -> bool {
         let (name, bounds, report) = match *model {
             Checkable::World(scenario) => (scenario.name, scenario.to_string(), check(scenario)),
             Checkable::Links(it) => (it.name, it.to_string(), links::check(it)),
+            Checkable::Polls(model) => (model.name, model.bounds.into(), polls::check(model)),
         };
         let (states, exhausted, violations) = (report.states, report.exhausted, report.violations);
         passed &= violations.is_empty();
@@ -137,6 +141,7 @@ fn run(command: Command) -> Result<bool, Box<dyn Error>> {
             if models.is_empty() {
                 let worlds =
                     [catalog::SMALL, catalog::LARGE, if deep { catalog::DEEP } else { &[] }];
+                models.extend(polls::MODELS.iter().map(Checkable::Polls));
                 models.extend(worlds.concat().into_iter().map(Checkable::World));
                 models.extend(links::MODELS.iter().map(Checkable::Links));
             }
