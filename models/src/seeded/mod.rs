@@ -30,7 +30,7 @@ pub struct Seeded {
 
 /// The seeded faults of every family of models.
 pub fn all() -> impl Iterator<Item = &'static Seeded> {
-    FAULTS.iter().chain(crate::links::FAULTS)
+    FAULTS.iter().chain(crate::links::FAULTS).chain(crate::polls::FAULTS)
 }
 
 const SWITCH: &str = r#"
