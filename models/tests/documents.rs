@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use kvferry_models::links::{self, LinkProperty};
-use kvferry_models::{Property, catalog, seeded};
+use kvferry_models::{Property, catalog, polls, seeded};
 
 const PROTOCOL: &str = include_str!("../../PROTOCOL.md");
 const VERIFICATION: &str = include_str!("../../docs/verification.md");
@@ -33,7 +33,7 @@ fn rules() -> Vec<(usize, &'static str)> {
 
 fn properties() -> Vec<&'static str> {
     let links = LinkProperty::ALL.iter().map(|it| it.name());
-    Property::ALL.iter().map(|it| it.name()).chain(links).collect()
+    Property::ALL.iter().map(|it| it.name()).chain(links).chain(polls::PROPERTIES.iter().copied()).collect()
 }
 
 #[test]
@@ -69,11 +69,10 @@ fn the_manual_lists_every_model_property_and_seeded_fault() {
         let row = text.lines().find(|line| line.starts_with(&format!("| `{name}` |")));
         row.unwrap_or_else(|| panic!("no row for {name}"))
     };
-    for model in catalog::all() {
-        assert!(row(model.name).ends_with(&format!("| {} |", model.states)), "{}", model.name);
-    }
-    for model in links::MODELS {
-        assert!(row(model.name).ends_with(&format!("| {} |", model.states)), "{}", model.name);
+    let models = catalog::all().map(|it| (it.name, it.states));
+    let models = models.chain(links::MODELS.iter().map(|it| (it.name, it.states)));
+    for (name, states) in models.chain(polls::MODELS.iter().map(|it| (it.name, it.states))) {
+        assert!(row(name).ends_with(&format!("| {states} |")), "{name}");
     }
     for fault in seeded::all() {
         assert!(row(fault.breaks).contains(&format!("`{}`", fault.name)), "{}", fault.name);
