@@ -1,6 +1,8 @@
 """The worker's half between two processes, on the host and on a GPU. It needs no vLLM."""
 
 import multiprocessing
+import subprocess
+import sys
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from typing import NamedTuple
@@ -181,3 +183,8 @@ def test_a_hybrid_cache_arrives_in_stream_order(prefill, device, backend, axes, 
     for rank in ranks:
         rank.worker.stop()
     assert prefill.submit(finish).result()
+
+
+def test_the_package_imports_without_vllm_or_pytorch():
+    program = "import sys, kvferry.vllm; assert not {'vllm', 'torch'} & sys.modules.keys()"
+    subprocess.run([sys.executable, "-c", program], check=True)
