@@ -114,7 +114,7 @@ impl Parked {
     /// Past the limit a decline is dropped, and the send's deadline frees the blocks instead.
     pub fn remember<R>(&mut self, link: Link, decline: Decline, out: &mut Outputs<R>) {
         let key = ParkingKey { id: decline.id, link: link.id, receive: decline.receive.id };
-        if self.declines.len() < self.limit {
+        if self.declines.len() < self.limit || self.declines.contains_key(&key) {
             out.push(Output::Arm(Timer::Forget(key)));
             self.declines.insert(key, (link, decline));
         }
@@ -159,14 +159,12 @@ impl Parked {
     pub fn interest(&self, id: RequestId) -> Interest {
         let asks = || self.asks.range(ParkingKey::all(id)).map(|(_, (_, ask))| ask);
         let askers = |instance, receive| {
-            asks()
-                .filter(|ask| (ask.rank_id.instance, ask.receive.id) == (instance, receive))
-                .count()
+            asks().filter(|ask| (ask.rank_id.instance, ask.receive) == (instance, receive)).count()
         };
         let whole_team =
-            |ask: &Ask| askers(ask.rank_id.instance, ask.receive.id) == ask.rank_id.size as usize;
-        // A decline counts only if no other receive has begun to ask.
-        let unopposed = |it: &Decline| askers(it.instance, it.receive.id) == asks().count();
+            |ask: &Ask| askers(ask.rank_id.instance, ask.receive) == ask.rank_id.size as usize;
+        // A decline counts only if no other receive, or other try of its own, has begun to ask.
+        let unopposed = |it: &Decline| askers(it.instance, it.receive) == asks().count();
         if asks().any(whole_team) {
             Interest::Asked
         } else if self.declines.range(ParkingKey::all(id)).any(|(_, (_, it))| unopposed(it)) {

@@ -168,6 +168,9 @@ impl Source {
         if offer.aux.as_ref().is_some_and(|aux| aux.bytes() > MAX_AUX_BYTES) {
             return Err("aux data over the limit");
         }
+        if offer.send_tokens.is_some_and(|tokens| tokens <= wanted) {
+            return Err("a send that is no longer than its prefix");
+        }
         let source = if offer.updates.is_empty() {
             offer.tables
         } else {
