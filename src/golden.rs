@@ -9,10 +9,7 @@ use sha2::Sha256;
 
 use crate::backend::host;
 use crate::layout::{End, HeadRoute, Pairing, Plan, route};
-use crate::proto::{
-    Ask, Attempt, Decline, Offer, Part, RankId, ReceiveName, Seal, TableUpdate, TicketEpoch, ToCtx,
-    ToGen, Want,
-};
+use crate::proto::*;
 use crate::wire::*;
 use crate::{
     Aux, Buffer, Cause, Element, Error, Geometry, Group, Layout, Lifetime, Paging, Role, Shard,
@@ -115,6 +112,57 @@ fn every_frame_has_the_bytes_of_its_example() {
     }
     for kind in (0..128).flat_map(|number| [vec![number], vec![14, number], vec![15, number]]) {
         assert_eq!(begins::<Frame>(&kind), kinds.contains(&kind), "an example of frame {kind:?}");
+    }
+}
+
+/// The examples that release 0.1 published. A frame with none of its own is as in version 2.
+#[test]
+fn every_frame_of_version_1_has_the_bytes_of_its_example() {
+    let changed = ["Directory", "Bind", "Ask", "Decline", "Offer", "Sealed"];
+    let lacking = ["Confirm", "Hold", "Release", "Offer, later", "Model"];
+    let framed = |body: Vec<u8>| [vec![body.len() as u8, 0, 0, 0], body].concat();
+    for (name, mut frame) in frames() {
+        let mut stream = Vec::new();
+        let appended = append_frame_in(1, &frame, &mut stream).map_err(|it| it.cause());
+        if lacking.contains(&name) {
+            assert_eq!((appended, stream.len()), (Err(Cause::Incompatible), 0), "{name}");
+            let heard = split_frame_in(1, &framed(example(name)), 1024);
+            assert_eq!(heard.map_err(|it| it.cause()), Err(Cause::Protocol), "{name}");
+            continue;
+        }
+        let suffix = if changed.contains(&name) { ", version 1" } else { "" };
+        assert_eq!(stream, framed(example(&format!("{name}{suffix}"))), "{name}");
+        match &mut frame {
+            Frame::ToCtx(ToCtx::Ask(ask)) => {
+                (ask.receive, ask.prefix, ask.version_1) = (ask.id.into(), false, true);
+            }
+            Frame::ToCtx(ToCtx::Decline(it)) => (it.receive, it.rank) = (it.id.into(), None),
+            Frame::ToGen(ToGen::Sealed { seal, .. }) => (seal.send, seal.confirm) = (0, false),
+            _ => {}
+        }
+        assert_eq!(split_frame_in(1, &stream, 1024), Ok(Some((frame, stream.len()))), "{name}");
+    }
+}
+
+#[test]
+fn a_round_s_entries_have_the_bytes_of_their_examples() {
+    let no = || Error::new(Cause::Cancelled, "no");
+    let vote = |side, id, stance, echo, patience| Vote { side, id, stance, echo, patience };
+    let source = Some(SendName { instance: 205, id: 7, attempt: 4 });
+    let done =
+        vote(Side::Gen, 7, Stance::Done(Content { tokens: 10, source }), false, Patience::Waiting);
+    let draining = vote(Side::Ctx, 8, Stance::Draining(no()), true, Patience::Spent);
+    let failed = vote(Side::Gen, 7, Stance::Failed(no()), false, Patience::Overdue);
+    let poll = Intent::Poll { side: Side::Gen, remaining: 2, expired: false };
+    let interests = vec![(7, Interest::Asked), (8, Interest::Withdrawn)];
+    for (name, intent, eager, ballot) in [
+        ("Entry, voting", Intent::Vote, false, Vec::new()),
+        ("Entry, polling", poll, true, vec![done, draining]),
+        ("Entry, preparing", Intent::Prepare { interests, expired: true }, false, vec![failed]),
+    ] {
+        let entry = Entry { intent, eager, ballot };
+        assert_eq!(encode(&entry), Ok(example(name)), "{name}");
+        assert_eq!(decode(&example(name)), Ok(entry), "{name}");
     }
 }
 

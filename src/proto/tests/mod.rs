@@ -1,7 +1,16 @@
 //! Direct tests of the core: each gives it inputs and compares its outputs, written as words.
 
+mod declines;
+mod events;
+mod growth;
+mod holds;
+mod independent;
 mod parking;
+mod prefixes;
 mod receive;
+mod receivers;
+mod retries;
+mod rounds;
 mod send;
 mod tables;
 mod tickets;
@@ -22,8 +31,11 @@ const THEIRS: u64 = 0xB;
 /// This core's first attempt, and the peer's.
 const FIRST: Attempt = Attempt(1);
 const PEER: Attempt = Attempt(50);
+/// The peer's number for a hold.
+const HOLD: Attempt = Attempt(40);
 const MAPPED: Link = Link { id: 1, streamed: false };
 const STREAM: Link = Link { id: 2, streamed: true };
+const THIRD: Link = Link { id: 3, streamed: true };
 const HALF: Part = Part { layers: 0..1, tokens: TOKENS };
 
 fn error(cause: Cause) -> Error {
@@ -71,6 +83,26 @@ fn decline(link: Link, decline: Decline) -> Input {
     Input::FromGen(link, ToCtx::Decline(decline))
 }
 
+fn confirm(link: Link) -> Input {
+    Input::FromGen(link, ToCtx::Confirm { id: ID, attempt: PEER })
+}
+
+fn hold(link: Link, epoch: Option<TicketEpoch>) -> Input {
+    Input::FromGen(link, ToCtx::Hold { id: ID, attempt: HOLD, epoch })
+}
+
+fn release(link: Link) -> Input {
+    Input::FromGen(link, ToCtx::Release { id: ID, attempt: HOLD })
+}
+
+fn ticket() -> Ticket {
+    Ticket::new("ctx:1", ID)
+}
+
+fn located(attempt: Attempt, version: u16, links: &[Link]) -> Input {
+    Input::Located { attempt, team: CtxTeam { version, ..links.to_vec().into() } }
+}
+
 fn ready(part: Part) -> Input {
     Input::Ready { attempt: FIRST, part, aux: None }
 }
@@ -85,7 +117,15 @@ fn whole_offer(link: Link) -> Input {
 }
 
 fn sealed(link: Link, digest: u64) -> Input {
-    Input::FromCtx(link, ToGen::Sealed { attempt: FIRST, seal: Seal { digest, ..Seal::default() } })
+    seal(link, Seal { digest, ..Seal::default() })
+}
+
+fn seal(link: Link, seal: Seal) -> Input {
+    Input::FromCtx(link, ToGen::Sealed { attempt: FIRST, seal })
+}
+
+fn seal_to_confirm(link: Link) -> Input {
+    seal(link, Seal { digest: DIGEST, send: 0, confirm: true })
 }
 
 fn revoked(link: Link) -> Input {
@@ -226,8 +266,7 @@ impl Rank {
     }
 
     fn receive(&mut self, id: RequestId) -> String {
-        let ticket = Ticket::new("ctx:1", id);
-        self.submit(Submission::receive(ticket, want(TOKENS), tables()))
+        self.submit(Submission::receive(Ticket::new("ctx:1", id), want(TOKENS), tables()))
     }
 
     /// Returns the outputs in words, or `stale`. Also holds each effect to its meaning.
@@ -263,14 +302,54 @@ impl Rank {
         self
     }
 
+    /// With a send that outlives receives, and is all ready.
+    fn sending_to(mut self, receivers: u32) -> Self {
+        let direction = Direction::Send { tokens: TOKENS, receivers: Some(receivers) };
+        self.submit(Submission { direction, ..Submission::send(ID, TOKENS, tables()) });
+        self.after([ready(Part::ALL)])
+    }
+
+    /// Takes a new receive as far as its ask.
+    fn next_ask(&mut self) -> Ask {
+        assert_eq!(self.receive(ID), "+deadline");
+        let attempt = self.core.attempt(Side::Gen, ID).unwrap();
+        self.expect(Input::Writable(attempt), "locate").step(located(attempt, 2, &[STREAM]));
+        self.last_ask()
+    }
+
+    fn last_ask(&self) -> Ask {
+        self.find(|output| match output {
+            Output::ToCtx(_, ToCtx::Ask(ask)) => Some(ask.clone()),
+            _ => None,
+        })
+    }
+
+    fn last_offer(&self) -> Offer {
+        self.find(|output| match output {
+            Output::ToGen(_, ToGen::Offer(offer)) => Some(offer.clone()),
+            _ => None,
+        })
+    }
+
+    fn last_operation(&self) -> Operation {
+        self.find(|output| match output {
+            Output::Start(_, operation) => Some(operation.clone()),
+            _ => None,
+        })
+    }
+
+    #[track_caller]
+    fn find<T>(&self, pick: impl FnMut(&Output<u8>) -> Option<T>) -> T {
+        self.outputs.iter().find_map(pick).expect("the last call gave such an output")
+    }
+
     fn gated(mut self) -> Self {
         assert_eq!(self.receive(ID), "+deadline");
         self
     }
 
     fn pulling(self, links: &[Link]) -> Self {
-        let located = Input::Located { attempt: FIRST, team: Vec::from(links).into() };
-        self.gated().after([Input::Writable(FIRST), located])
+        self.gated().after([Input::Writable(FIRST), located(FIRST, 2, links)])
     }
 
     fn result(&self) -> Result<Option<Arc<Aux>>, Error> {

@@ -45,8 +45,27 @@ fn every_source_must_seal_and_the_lowest_aux_wins() {
     assert_eq!(rank.waits_for(), "the seal from ctx rank 0");
     rank.expect(link_down(STREAM), "stale");
     rank.clone().expect(link_down(MAPPED), "withdraw1 withdraw2 -deadline =peer_lost+lease");
-    rank.expect(sealed(MAPPED, DIGEST), "-deadline =completed+lease");
+    rank.expect(sealed(MAPPED, DIGEST), "warn -deadline =completed+lease");
     assert_eq!(rank.result(), Ok(aux(1)));
+}
+
+#[test]
+fn empty_aux_counts_as_none_and_only_differing_aux_warns() {
+    let empty = || Some(Arc::default());
+    for (given, taken, warns) in [
+        ([empty(), aux(2)], aux(2), false),
+        ([empty(), empty()], None, false),
+        ([aux(1), None], aux(1), false),
+        ([aux(1), aux(1)], aux(1), false),
+        ([aux(2), aux(1)], aux(2), true),
+    ] {
+        let mut rank = Rank::alone().pulling(&[STREAM, THIRD]);
+        for (link, aux) in [STREAM, THIRD].into_iter().zip(given) {
+            let whole = offer(link, Part::ALL, false, aux);
+            rank = rank.after([whole, sealed(link, DIGEST), copied(link, 0)]);
+        }
+        assert_eq!((rank.result(), rank.said().contains("warn")), (Ok(taken), warns));
+    }
 }
 
 #[test]

@@ -42,7 +42,7 @@ fn nothing_is_offered_before_it_is_ready() {
         .expect(ready(HALF), "offer1:part+tables start1")
         .expect(ask(STREAM, asking(1, 3)), "open2 offer2:part start2")
         .expect(last, "offer1:all+aux start1 offer2:all+aux start2")
-        .expect(ask(Link { id: 3, ..STREAM }, asking(2, 3)), "open3 offer3:all+aux start3")
+        .expect(ask(THIRD, asking(2, 3)), "open3 offer3:all+aux start3")
         .expect(served(STREAM, 0), "")
         .expect(served(STREAM, 1), "seal2:10");
 }

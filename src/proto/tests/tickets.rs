@@ -81,3 +81,25 @@ fn tickets_print_and_parse() {
         assert_eq!(text.parse::<Ticket>().unwrap_err().cause(), Cause::InvalidInput, "{text}");
     }
 }
+
+#[test]
+fn an_unstamped_ticket_names_the_first_send_of_its_id() {
+    let unstamped = |instance| Ticket::for_instance("ctx:1", instance, ID).epoch;
+    // Other sends have pushed the start of the history past stamp 0.
+    let mut ctx = Rank::alone().after([1, 2, 3].map(Input::Reject));
+    assert_eq!([OURS, 0xC].map(|it| answer(&ctx, unstamped(it))), ["", STALE]);
+    ctx.send(ID);
+    assert_eq!(answer(&ctx, unstamped(OURS)), "open1");
+    ctx.step(Input::Abandon(ctx.core.attempt(Side::Ctx, ID).unwrap()));
+    assert_eq!(answer(&ctx, unstamped(OURS)), STALE);
+    ctx.send(ID);
+    assert_eq!(answer(&ctx, unstamped(OURS)), STALE);
+}
+
+#[test]
+fn an_unstamped_ticket_never_waits_behind_a_closing_send() {
+    let ticket = Ticket::for_instance("ctx:1", OURS, ID);
+    assert_eq!(ticket.to_string().parse(), Ok(ticket.clone()));
+    let ctx = Rank::voting(1, 2).sending().after([cancel()]);
+    assert_eq!(answer(&ctx, ticket.epoch), "revoke1:cancelled");
+}

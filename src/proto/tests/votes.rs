@@ -31,12 +31,18 @@ fn origins(team: &[Rank; 2]) -> [Origin; 2] {
 }
 
 const COMPLETED: &str = "-deadline =completed+lease";
+const CANCELLED: &str = "-deadline =cancelled+lease";
+
+/// A rank that was done has only sent Read, so it tells ctx of a failed ruling.
+fn withdrawn(ending: &str) -> String {
+    format!("withdraw2 {ending}")
+}
 
 #[test]
 fn a_request_completes_on_all_ranks_in_one_round() {
     let mut team = [done(0), copying(1)];
     assert_eq!((team[0].waits_for(), team[0].leases()), ("the team's vote".into(), vec![LEASE]));
-    assert_eq!((team[0].core.rows(), team[1].core.ballot()), (3, Vec::new()));
+    assert_eq!((team[0].core.rows(), team[1].core.ballot()), (5, Vec::new()));
     assert_eq!(team.each_ref().map(|rank| rank.core.closing().len()), [1, 0]);
     assert_eq!(round(&mut team), ["", ""]);
     team[1] = done(1);
@@ -53,14 +59,14 @@ fn one_failure_fails_the_team_once_every_rank_is_quiet() {
     assert_eq!(vote::ended_by(&ballots(&team), Side::Gen), 0);
     assert_eq!(round(&mut team), ["", ""]);
     team[0].expect(broken(copied(STREAM, 0)), "-drain");
-    assert_eq!(round(&mut team), ["-deadline =cancelled+lease"; 2]);
+    assert_eq!(round(&mut team), [CANCELLED, &withdrawn(CANCELLED)]);
     assert_eq!(origins(&team), [Origin::Rank(1), Origin::Local]);
 }
 
 #[test]
 fn the_lowest_rank_s_own_failure_is_reported() {
     let mut team = [done(0).after([cancel()]), copying(1).after([broken(copied(STREAM, 0))])];
-    assert_eq!(round(&mut team), ["-deadline =cancelled+lease"; 2]);
+    assert_eq!(round(&mut team), [&withdrawn(CANCELLED), CANCELLED]);
     assert_eq!(origins(&team), [Origin::Local, Origin::Rank(0)]);
 }
 
@@ -69,7 +75,7 @@ fn a_stale_ticket_does_not_hide_the_failure_that_ended_the_send() {
     let error = Error::new(Cause::StaleTicket, "");
     let late = copying(0).after([Input::Fail { attempt: FIRST, error }, copied(STREAM, 0)]);
     let mut team = [late, done(1).after([cancel()])];
-    assert_eq!(round(&mut team), ["-deadline =cancelled+lease"; 2]);
+    assert_eq!(round(&mut team), [CANCELLED, &withdrawn(CANCELLED)]);
     assert_eq!(origins(&team), [Origin::Rank(1), Origin::Local]);
 }
 
@@ -93,7 +99,8 @@ fn a_deadline_on_a_finished_rank_fails_a_slow_one() {
     let mut team = [done(0).after([deadline()]), copying(1)];
     assert_eq!(round(&mut team), ["", "withdraw2 halt2 +drain"]);
     team[1].step(broken(copied(STREAM, 0)));
-    assert_eq!(round(&mut team), ["-deadline =timed_out+lease"; 2]);
+    let timed_out = "-deadline =timed_out+lease";
+    assert_eq!(round(&mut team), [&withdrawn(timed_out), timed_out]);
 }
 
 #[test]
@@ -102,7 +109,7 @@ fn a_rank_that_never_submits_costs_a_deadline_and_two_rounds() {
     assert_eq!([round(&mut team), round(&mut team)], [["", ""]; 2]);
     team[0].step(deadline());
     assert_eq!(round(&mut team), ["", ""]);
-    assert_eq!(round(&mut team), ["-deadline =rank_late+lease", ""]);
+    assert_eq!(round(&mut team), ["withdraw2 -deadline =rank_late+lease", ""]);
     assert_eq!(team.each_mut().map(|rank| rank.receive(ID)), ["rank_late"; 2]);
     assert_eq!(team[1].send(ID), "+deadline");
 }
@@ -143,4 +150,67 @@ fn altered_ballots_complete_nothing_that_is_unfinished() {
     rank.expect(forged(), "-deadline =backend+lease");
     done(1).expect(Input::Tally(vec![Ballot::new()]), "stale");
     copying(0).after([stop()]).expect(forged(), "stale");
+}
+
+#[test]
+fn ranks_that_read_different_caches_fail_and_say_so() {
+    let having_read = |instance, id, send, tokens| {
+        let (mut rank, ticket) = (Rank::voting(1, 2), Ticket::new("ctx:1", id));
+        let receive = Submission::receive(ticket, want(tokens), tables());
+        rank.submit(Submission { id: ID, ..receive });
+        let team = CtxTeam { instance, version: 2, links: vec![STREAM] };
+        rank.after([
+            Input::Writable(FIRST),
+            Input::Located { attempt: FIRST, team },
+            whole_offer(STREAM),
+            seal(STREAM, Seal { digest: DIGEST, send, confirm: false }),
+            copied(STREAM, 0),
+        ])
+    };
+    assert_eq!(round(&mut [done(0), having_read(0, ID, 0, TOKENS)]), [COMPLETED; 2]);
+    for other in [
+        having_read(0xC, ID, 0, TOKENS),
+        having_read(0, ID + 1, 0, TOKENS),
+        having_read(0, ID, 1, TOKENS),
+        having_read(0, ID, 0, TOKENS - 1),
+    ] {
+        let mut team = [done(0), other];
+        assert_eq!(round(&mut team), ["withdraw2 -deadline =incompatible+lease"; 2]);
+        assert!(team[0].result().unwrap_err().detail().contains("disagree on ticket or length"));
+    }
+}
+
+#[test]
+fn ranks_that_sent_different_lengths_fail() {
+    let mut team = [0, 1].map(|rank| {
+        let (mut ctx, tokens) = (Rank::voting(rank, 2), TOKENS + rank);
+        ctx.submit(Submission::send(ID, tokens, tables()));
+        let asked = ask(STREAM, Ask { prefix: true, ..asking(0, 1) });
+        ctx.after([ready(Part::ALL), asked, served(STREAM, 0), read(STREAM, DIGEST)])
+    });
+    assert_eq!(round(&mut team), ["-deadline =incompatible+lease"; 2]);
+}
+
+#[test]
+fn a_confirmation_waits_for_the_ruling() {
+    let confirming = |rank| {
+        let mut rank = copying(rank).after([seal_to_confirm(STREAM)]);
+        rank.expect(copied(STREAM, 0), "read2:5");
+        rank
+    };
+    let mut team = [confirming(0), confirming(1)];
+    assert_eq!(round(&mut team), ["confirm2 -deadline =completed+lease"; 2]);
+    let mut team = [confirming(0), confirming(1).after([cancel()])];
+    assert_eq!(round(&mut team), ["withdraw2 -deadline =cancelled+lease"; 2]);
+}
+
+#[test]
+fn every_rank_counts_a_retry_even_one_that_never_asked() {
+    let unreachable = Input::Fail { attempt: FIRST, error: error(Cause::Unreachable) };
+    let mut team = [done(0), Rank::voting(1, 2).gated().after([unreachable])];
+    let failed = "-deadline =unreachable+lease";
+    assert_eq!(round(&mut team), [&withdrawn(failed), failed]);
+    for rank in &mut team {
+        assert_eq!(rank.next_ask().receive, ReceiveName { id: ID, retry: 1 });
+    }
 }
