@@ -6,3 +6,4 @@ mod messages;
 
 pub use dice::Dice;
 pub use layouts::Model;
+pub use messages::{SEND_TOKENS, carry};

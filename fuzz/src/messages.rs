@@ -4,13 +4,26 @@ use std::sync::Arc;
 
 use kvferry::internals::backend::Label;
 use kvferry::internals::proto::{
-    Ask, Attempt, Decline, Offer, Part, Patience, RankId, Stance, Tables, TicketEpoch, ToCtx,
-    ToGen, Vote, Want,
+    Ask, Attempt, Content, Decline, Entry, Intent, Interest, Offer, Part, Patience, RankId,
+    ReceiveName, Seal, SendName, Stance, TableUpdate, Tables, TicketEpoch, ToCtx, ToGen, Vote,
+    Want,
 };
-use kvferry::internals::wire::{Frame, Member, Purpose, Terms};
+use kvferry::internals::wire::{self, Frame, Member, Purpose, Terms};
+use kvferry::limits::MAX_FRAME_BYTES;
 use kvferry::{Aux, Cause, Error, RequestId, Side, Ticket};
 
 use crate::Dice;
+
+/// The length that most asks name.
+pub const SEND_TOKENS: u32 = 2;
+
+/// What the other end reads when a frame is sent in this wire version, if it can be sent.
+pub fn carry(version: u16, frame: &Frame) -> kvferry::Result<Frame> {
+    let mut stream = Vec::new();
+    wire::append_frame_in(version, frame, &mut stream)?;
+    let split = wire::split_frame_in(version, &stream, MAX_FRAME_BYTES);
+    Ok(split.expect("what was encoded decodes").expect("the frame is whole").0)
+}
 
 impl Dice<'_> {
     pub fn id(&mut self) -> RequestId {
@@ -52,18 +65,21 @@ impl Dice<'_> {
         })
     }
 
-    fn issue(&mut self) -> Option<TicketEpoch> {
-        self.maybe(|dice| TicketEpoch { instance: dice.wide(0..=0), stamp: dice.wide(0..=3) })
+    fn epoch(&mut self) -> Option<TicketEpoch> {
+        self.maybe(|dice| TicketEpoch {
+            instance: dice.wide(0..=0),
+            stamp: dice.pick(&[0, 1, 2, 3, TicketEpoch::UNSTAMPED]),
+        })
     }
 
     pub fn ticket(&mut self) -> Ticket {
-        let epoch = self.issue().map(|it| format!("/{:x}.{}", it.instance, it.stamp));
+        let epoch = self.epoch().map(|it| format!("/{:x}.{}", it.instance, it.stamp));
         let text = format!("ctx:1/{}{}", self.id(), epoch.unwrap_or_default());
         text.parse().expect("this is a ticket's syntax")
     }
 
-    fn rank_id(&mut self) -> RankId {
-        RankId { instance: self.wide(0..=1), rank: self.number(0..=1), size: self.number(1..=2) }
+    pub fn rank_id(&mut self) -> RankId {
+        RankId { instance: self.wide(0..=2), rank: self.number(0..=1), size: self.number(1..=2) }
     }
 
     fn loose_tables(&mut self) -> Tables {
@@ -72,42 +88,108 @@ impl Dice<'_> {
 
     fn loose_want(&mut self) -> Want {
         let range = |dice: &mut Self| dice.number(0..=1)..dice.number(1..=2);
-        let tokens = self.number(1..=1);
+        let tokens = self.pick(&[SEND_TOKENS, SEND_TOKENS, 1, 3]);
+        let tokens = self.spoil(tokens);
         Want { tokens, ranges: self.list(0..=1, |dice| dice.list(0..=2, range)) }
     }
 
-    pub fn for_ctx(&mut self) -> ToCtx {
-        let (id, attempt) = (self.id(), self.attempt());
-        match self.within(0..=3) {
-            0 => {
-                let (epoch, rank_id, want) =
-                    (self.issue(), self.rank_id(), self.loose_want().into());
-                ToCtx::Ask(Ask { id, attempt, epoch, rank_id, want })
-            }
-            1 => ToCtx::Read { id, attempt, digest: self.digest() },
-            2 => ToCtx::Withdraw { id, attempt, reason: self.error() },
-            _ => {
-                let (epoch, instance, reason) = (self.issue(), self.wide(0..=1), self.error());
-                ToCtx::Decline(Decline { id, epoch, instance, reason })
-            }
+    fn receive_name(&mut self) -> ReceiveName {
+        ReceiveName { id: self.id(), retry: self.number(0..=1) }
+    }
+
+    pub fn ask(&mut self) -> Ask {
+        Ask {
+            id: self.id(),
+            attempt: self.attempt(),
+            epoch: self.epoch(),
+            rank_id: self.rank_id(),
+            want: self.loose_want().into(),
+            receive: self.receive_name(),
+            prefix: self.any(),
+            version_1: false,
         }
     }
 
-    pub fn for_gen(&mut self) -> ToGen {
-        let attempt = self.attempt();
-        match self.within(0..=2) {
-            0 => {
-                let tables = self.maybe(|dice| dice.loose_tables().into());
-                ToGen::Offer(Offer { attempt, part: self.part(), tables, aux: self.aux() })
-            }
-            1 => ToGen::Sealed { attempt, digest: self.digest() },
-            _ => ToGen::Revoke { attempt, reason: self.error() },
+    pub fn decline(&mut self) -> Decline {
+        Decline {
+            id: self.id(),
+            epoch: self.epoch(),
+            instance: self.wide(0..=2),
+            reason: self.maybe(Self::error).unwrap_or_else(|| Error::new(Cause::Declined, "")),
+            receive: self.receive_name(),
+            rank: self.maybe(|dice| dice.number(0..=1)),
         }
+    }
+
+    pub fn for_ctx(&mut self) -> ToCtx {
+        match self.within(0..=6) {
+            0 => ToCtx::Ask(self.ask()),
+            1 => ToCtx::Read { id: self.id(), attempt: self.attempt(), digest: self.digest() },
+            2 => ToCtx::Withdraw { id: self.id(), attempt: self.attempt(), reason: self.error() },
+            3 => ToCtx::Decline(self.decline()),
+            4 => ToCtx::Confirm { id: self.id(), attempt: self.attempt() },
+            5 => ToCtx::Hold { id: self.id(), attempt: self.attempt(), epoch: self.epoch() },
+            _ => ToCtx::Release { id: self.id(), attempt: self.attempt() },
+        }
+    }
+
+    pub fn offer(&mut self) -> Offer {
+        let update = |dice: &mut Self| TableUpdate {
+            group: dice.number(0..=1),
+            first: dice.number(0..=2),
+            blocks: dice.list(0..=2, |dice| dice.maybe(|it| it.number(0..=9))),
+        };
+        Offer {
+            attempt: self.attempt(),
+            part: self.part(),
+            tables: self.maybe(|dice| dice.loose_tables().into()),
+            aux: self.aux(),
+            updates: self.list(0..=2, update),
+            send_tokens: self.maybe(|dice| dice.number(0..=3)),
+        }
+    }
+
+    pub fn seal(&mut self) -> Seal {
+        Seal { digest: self.digest(), send: self.wide(0..=1), confirm: self.any() }
+    }
+
+    pub fn for_gen(&mut self) -> ToGen {
+        match self.within(0..=2) {
+            0 => ToGen::Offer(self.offer()),
+            1 => ToGen::Sealed { attempt: self.attempt(), seal: self.seal() },
+            _ => ToGen::Revoke { attempt: self.attempt(), reason: self.error() },
+        }
+    }
+
+    fn content(&mut self) -> Content {
+        let source = self.maybe(|dice| SendName {
+            instance: dice.wide(0..=0),
+            id: dice.id(),
+            attempt: dice.wide(0..=1),
+        });
+        Content { tokens: self.spoil(SEND_TOKENS), source }
+    }
+
+    pub fn entry(&mut self) -> Entry {
+        let interests = [Interest::Pending, Interest::Asked, Interest::Withdrawn];
+        let intent = match self.within(0..=2) {
+            0 => Intent::Vote,
+            1 => Intent::Poll {
+                side: self.pick(&[Side::Ctx, Side::Gen]),
+                remaining: self.wide(0..=2),
+                expired: self.any(),
+            },
+            _ => Intent::Prepare {
+                interests: self.list(0..=2, |dice| (dice.id(), dice.pick(&interests))),
+                expired: self.any(),
+            },
+        };
+        Entry { intent, eager: self.any(), ballot: self.list(0..=3, Self::vote) }
     }
 
     pub fn vote(&mut self) -> Vote {
         let stance = match self.within(0..=2) {
-            0 => Stance::Done,
+            0 => Stance::Done(self.content()),
             1 => Stance::Failed(self.error()),
             _ => Stance::Draining(self.error()),
         };
@@ -116,7 +198,7 @@ impl Dice<'_> {
         Vote { side, id: self.id(), stance, echo: self.any(), patience }
     }
 
-    fn terms(&mut self) -> Terms {
+    pub fn terms(&mut self) -> Terms {
         let (connect_info, checksums) = (self.list(0..=9, Self::any), self.any());
         Terms { connect_info, checksums, preferred_chunk: self.any(), largest_chunk: self.any() }
     }
@@ -127,7 +209,7 @@ impl Dice<'_> {
     }
 
     pub fn frame(&mut self) -> Option<Frame> {
-        Some(match self.within(0..=17) {
+        Some(match self.within(0..=18) {
             0 => Frame::Hello {
                 magic: if self.rarely() { self.any() } else { *b"KVFY" },
                 oldest: self.number(1..=2) as u16,
@@ -163,7 +245,8 @@ impl Dice<'_> {
                 label: Label { attempt: self.attempt(), index: self.wide(0..=9) },
                 bytes: self.wide(0..=9),
             },
-            _ => Frame::Gather(self.list(0..=3, |dice| dice.list(0..=3, Self::any))),
+            17 => Frame::Gather(self.list(0..=3, |dice| dice.list(0..=3, Self::any))),
+            _ => Frame::Model(self.text()),
         })
     }
 }

@@ -1,15 +1,16 @@
-//! Any bytes, as a stream from a peer, as a teammate's ballot and as a ticket.
+//! Any bytes, as a stream in each wire version, as a teammate's entry in a round and as a ticket.
 #![no_main]
 
-use kvferry::internals::proto::{Ballot, Decline, ToCtx, ToGen};
+use kvferry::internals::proto::{Decline, Entry, ToCtx, ToGen};
 use kvferry::internals::wire::{self, Frame, Greeting, Purpose};
 use kvferry::limits::{MAX_FRAME_BYTES, MAX_GREETING_BYTES};
 use kvferry::{Cause, Error, Layout, Secret, Ticket};
+use kvferry_fuzz::carry;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    greet(&split(bytes));
-    match wire::decode::<Ballot>(bytes) {
-        Ok(ballot) => assert_eq!(wire::decode(&wire::encode(&ballot).unwrap()), Ok(ballot)),
+    (1..=wire::VERSION).for_each(|version| greet(&split(version, bytes)));
+    match wire::decode::<Entry>(bytes) {
+        Ok(entry) => assert_eq!(wire::decode(&wire::encode(&entry).unwrap()), Ok(entry)),
         Err(error) => assert_eq!(error.cause(), Cause::Protocol),
     }
     match String::from_utf8_lossy(bytes).parse::<Ticket>() {
@@ -18,16 +19,17 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     }
 });
 
-fn split(mut stream: &[u8]) -> Vec<Frame> {
+fn split(version: u16, mut stream: &[u8]) -> Vec<Frame> {
     let mut frames = Vec::new();
     loop {
         let announced = stream.first_chunk().map(|&it| u32::from_le_bytes(it) as usize);
         if announced > Some(MAX_GREETING_BYTES) {
-            assert!(wire::split_frame(stream, MAX_GREETING_BYTES).is_err());
+            assert!(wire::split_frame_in(version, stream, MAX_GREETING_BYTES).is_err());
         }
-        match wire::split_frame(stream, MAX_FRAME_BYTES) {
+        match wire::split_frame_in(version, stream, MAX_FRAME_BYTES) {
             Ok(Some((frame, used))) => {
                 assert_eq!(Some(used - wire::LENGTH_BYTES), announced);
+                assert_eq!(carry(version, &frame).as_ref(), Ok(&frame));
                 inspect(&frame);
                 frames.push(frame);
                 stream = &stream[used..];
@@ -47,7 +49,6 @@ fn split(mut stream: &[u8]) -> Vec<Frame> {
 }
 
 fn inspect(frame: &Frame) {
-    assert_eq!(wire::decode(&wire::encode(frame).unwrap()).as_ref(), Ok(frame));
     match frame {
         Frame::Bye(reason)
         | Frame::Reject(reason)

@@ -1,9 +1,12 @@
-//! Frames of every kind come out of a stream as they went in, wherever it is cut.
+//! Frames of every kind come out of a stream as they went in, wherever it is cut. Version 1 leaves
+//! out only what its peers do not use, and refuses the rest.
 #![no_main]
 
-use kvferry::internals::wire;
+use kvferry::Cause;
+use kvferry::internals::proto::{Ask, Decline, Seal, ToCtx, ToGen};
+use kvferry::internals::wire::{self, Frame};
 use kvferry::limits::MAX_FRAME_BYTES;
-use kvferry_fuzz::Dice;
+use kvferry_fuzz::{Dice, carry};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let mut dice = Dice::new(bytes);
@@ -24,12 +27,42 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     for frame in &frames {
         let mut body = wire::encode(frame).unwrap();
         let cut = dice.within(0..=body.len() as u32 - 1) as usize;
-        assert!(wire::decode::<wire::Frame>(&body[..cut]).is_err(), "a part of {frame:?} decodes");
+        assert!(wire::decode::<Frame>(&body[..cut]).is_err(), "a part of {frame:?} decodes");
         body.push(dice.any());
-        assert!(wire::decode::<wire::Frame>(&body).is_err(), "a byte after {frame:?} is ignored");
+        assert!(wire::decode::<Frame>(&body).is_err(), "a byte after {frame:?} is ignored");
+        check_version_1(frame);
     }
 
-    let (ballot, ticket) = (dice.list(0..=3, Dice::vote), dice.ticket());
-    assert_eq!(wire::decode(&wire::encode(&ballot).unwrap()), Ok(ballot));
+    let (entry, ticket) = (dice.entry(), dice.ticket());
+    assert_eq!(wire::decode(&wire::encode(&entry).unwrap()), Ok(entry));
     assert_eq!(wire::decode(&wire::encode(&ticket).unwrap()), Ok(ticket));
 });
+
+fn check_version_1(frame: &Frame) {
+    let carried = carry(1, frame).map_err(|error| error.cause());
+    let expected = match frame.clone() {
+        Frame::Model(_)
+        | Frame::ToCtx(ToCtx::Confirm { .. } | ToCtx::Hold { .. } | ToCtx::Release { .. }) => None,
+        Frame::ToGen(ToGen::Offer(it)) if !it.updates.is_empty() || it.send_tokens.is_some() => {
+            None
+        }
+        Frame::ToCtx(ToCtx::Ask(ask)) => {
+            let ask = Ask { receive: ask.id.into(), prefix: false, version_1: true, ..ask };
+            Some(Frame::ToCtx(ToCtx::Ask(ask)))
+        }
+        Frame::ToCtx(ToCtx::Decline(it)) => {
+            Some(Frame::ToCtx(ToCtx::Decline(Decline { receive: it.id.into(), rank: None, ..it })))
+        }
+        Frame::ToGen(ToGen::Sealed { attempt, seal }) => {
+            let seal = Seal { digest: seal.digest, ..Seal::default() };
+            Some(Frame::ToGen(ToGen::Sealed { attempt, seal }))
+        }
+        // A layout loses the new fields that it does not use, so it need not come out equal.
+        Frame::Directory(_) | Frame::Bind { .. } => match &carried {
+            Ok(plain) => carry(1, plain).ok(),
+            Err(_) => None,
+        },
+        unchanged => Some(unchanged),
+    };
+    assert_eq!(carried, expected.ok_or(Cause::Incompatible));
+}
