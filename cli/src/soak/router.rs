@@ -9,7 +9,7 @@ use super::content::MAX_TOKENS;
 use super::fleet::{Fleet, INSTANCES, pairs};
 use super::instance::{Instance, World};
 use super::script::{Script, weighted};
-use super::talk::Fault;
+use super::talk::{Fault, Feature};
 use super::tally::{Footprint, Tally};
 use super::traffic::Traffic;
 use crate::children::Children;
@@ -105,11 +105,13 @@ impl Router {
                     (3, Fault::ShortStop),
                     (2, Fault::LongStop),
                 ];
-                let fault = weighted(&mut world.rng, &faults);
-                let exposed: Vec<_> =
-                    instances.iter_mut().filter(|it| it.can_suffer(fault)).collect();
-                if let Some(victim) = world.rng.choice(exposed) {
-                    victim.strike(fault, world)?;
+                // Chance alone seldom kills a holder in a short run.
+                let holder = traffic.holders().find(|&at| instances[at].can_suffer(Fault::Kill));
+                let holder = holder.filter(|_| !world.tally.has(Feature::HolderKilled));
+                let fault = holder.map_or(weighted(&mut world.rng, &faults), |_| Fault::Kill);
+                let exposed = (0..instances.len()).filter(|&at| instances[at].can_suffer(fault));
+                if let Some(victim) = holder.or(world.rng.choice(exposed.collect::<Vec<_>>())) {
+                    instances[victim].strike(fault, world)?;
                 }
             }
             Ok(is_over(&world.tally, started.elapsed()))

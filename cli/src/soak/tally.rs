@@ -81,6 +81,10 @@ impl Tally {
         *self.features.entry(feature).or_default() += 1;
     }
 
+    pub fn has(&self, feature: Feature) -> bool {
+        self.features.contains_key(&feature)
+    }
+
     pub fn has_every_feature(&self) -> bool {
         self.features.len() == Feature::value_variants().len()
     }

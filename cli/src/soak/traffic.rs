@@ -51,6 +51,12 @@ impl Traffic {
         self.requests.is_empty()
     }
 
+    /// The gen instances that hold a ticket now.
+    pub fn holders(&self) -> impl Iterator<Item = usize> {
+        let held = self.requests.values().filter(|it| matches!(it.ends[GEN], End::Held(_)));
+        held.map(|request| request.pair[GEN])
+    }
+
     pub fn has_room(&self, pair: [usize; 2]) -> bool {
         let (requests, tokens) = self.load.get(&pair).copied().unwrap_or_default();
         requests < PAIR_REQUESTS && tokens + MAX_TOKENS <= PAIR_TOKENS

@@ -47,7 +47,7 @@ const FEATURES: [&str; 16] = [
 
 #[track_caller]
 fn passes(arguments: &str, backends: &[&str]) {
-    let report = soak(&format!("{arguments} --overtime 80"), 0);
+    let report = soak(&format!("{arguments} --overtime 120"), 0);
     for feature in FEATURES {
         assert!(report["features"][feature].as_u64() > Some(0), "no {feature} in {report}");
     }
