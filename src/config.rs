@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 
-use crate::error::{ensure, error, printable};
+use crate::error::{ensure, error, from_os, printable};
 use crate::limits::MAX_MODEL_BYTES;
-use crate::{Backend, Result, Secret};
+use crate::{Backend, Cause, Result, Secret};
 
 /// Longer waits are cut to this, which keeps instants from overflowing.
 pub(crate) const FOREVER: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -59,6 +59,9 @@ pub struct Config {
     pub kv_transfer_poll_interval: Duration,
     /// A peer that is silent for this long, heartbeats included, is lost. Default 10 s.
     pub peer_timeout: Duration,
+    /// A link that no request or hold has needed for this long is closed, and the next request
+    /// dials again. The shorter of the two sides' settings counts. Default 10 minutes.
+    pub idle_timeout: Duration,
     /// How long a failed request waits for its own copies to stop before its blocks go to
     /// quarantine, and how long shutdown waits for peers to unmap the pool. Default 5 s.
     pub drain_timeout: Duration,
@@ -78,7 +81,7 @@ pub struct Config {
     pub max_requests: usize,
     /// The most asks from one peer that may wait for their sends. Default 16,384.
     pub max_unclaimed_asks: usize,
-    /// The most links, accepted and dialled together. Default 2,048.
+    /// The most links, accepted and dialled together. Idle ones give way. Default 2,048.
     pub max_peers: usize,
     /// The most connections that have not authenticated yet; the oldest goes first. Default 256.
     pub max_half_open: usize,
@@ -102,6 +105,7 @@ impl Default for Config {
             kv_transfer_sender_future_timeout: Duration::from_secs(1),
             kv_transfer_poll_interval: Duration::from_secs(5),
             peer_timeout: Duration::from_secs(10),
+            idle_timeout: Duration::from_secs(600),
             drain_timeout: Duration::from_secs(5),
             agreement_timeout: Duration::from_secs(60),
             spin: Duration::from_micros(if spare_cores { 1000 } else { 100 }),
@@ -125,6 +129,7 @@ impl Config {
             ("kv_transfer_poll_interval", self.kv_transfer_poll_interval),
             ("max_hold_time", self.max_hold_time),
             ("peer_timeout", self.peer_timeout),
+            ("idle_timeout", self.idle_timeout),
             ("drain_timeout", self.drain_timeout),
             ("agreement_timeout", self.agreement_timeout),
         ] {
@@ -169,7 +174,8 @@ impl Config {
 
     /// Binds an address that these settings allow.
     pub(crate) fn bind(&self, address: &str) -> Result<(TcpListener, SocketAddr)> {
-        let failed = |why| error!(InvalidInput, "cannot listen on `{address}`: {why}");
+        let failed =
+            |why| from_os(Cause::InvalidInput, &format!("cannot listen on `{address}`"), &why);
         let candidates: Vec<SocketAddr> = address.to_socket_addrs().map_err(failed)?.collect();
         ensure!(
             candidates.iter().all(is_loopback)

@@ -45,7 +45,7 @@ causes! {
     BlockInUse = 3, "block_in_use";
     /// The pool has too few free blocks.
     OutOfBlocks = 4, "out_of_blocks";
-    /// A stated limit on requests, asks or peers was reached. Try again later.
+    /// A stated limit was reached, or descriptors or memory ran out. Try again later.
     Busy = 5, "busy";
     /// The request was cancelled, or its handle was dropped.
     Cancelled = 6, "cancelled";
@@ -150,6 +150,17 @@ macro_rules! ensure {
     };
 }
 pub(crate) use {ensure, error};
+
+/// Whether a call failed for want of descriptors, memory or threads, which may pass.
+pub(crate) fn is_shortage(why: &std::io::Error) -> bool {
+    use libc::{EAGAIN, EMFILE, ENFILE, ENOBUFS, ENOMEM, ENOSPC};
+    matches!(why.raw_os_error(), Some(EMFILE | ENFILE | ENOMEM | ENOBUFS | ENOSPC | EAGAIN))
+}
+
+/// A system call's failure: `busy` for a shortage, and otherwise `cause`.
+pub(crate) fn from_os(cause: Cause, what: &str, why: &std::io::Error) -> Error {
+    Error::new(if is_shortage(why) { Cause::Busy } else { cause }, format!("{what}: {why}"))
+}
 
 struct Reported(Origin);
 

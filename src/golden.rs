@@ -90,6 +90,9 @@ fn frames() -> Vec<(&'static str, Frame)> {
         ("Chunk", Frame::Chunk { label: Label { attempt, index: 1 }, bytes: 4096 }),
         ("Gather", Frame::Gather(vec![vec![0xEE], Vec::new()])),
         ("Model", Frame::Model("m@2".into())),
+        ("Vacate", Frame::Vacate),
+        ("InUse", Frame::InUse),
+        ("Unused", Frame::Unused),
     ]
 }
 

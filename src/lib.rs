@@ -56,6 +56,7 @@ mod pool;
 mod proto;
 mod readiness;
 mod shared;
+mod socket;
 mod sync;
 mod team;
 mod wire;

@@ -33,7 +33,12 @@ fn rules() -> Vec<(usize, &'static str)> {
 
 fn properties() -> Vec<&'static str> {
     let links = LinkProperty::ALL.iter().map(|it| it.name());
-    Property::ALL.iter().map(|it| it.name()).chain(links).chain(polls::PROPERTIES.iter().copied()).collect()
+    Property::ALL
+        .iter()
+        .map(|it| it.name())
+        .chain(links)
+        .chain(polls::PROPERTIES.iter().copied())
+        .collect()
 }
 
 #[test]

@@ -31,6 +31,7 @@ class Config:
         kv_transfer_poll_interval: The longest wait of a gen poll. Default 5.
         max_hold_time: How long holds may keep a send, from the first. Default 3,600.
         peer_timeout: A peer that is silent for this long is lost. Default 10.
+        idle_timeout: A link that no request or hold has needed for this long closes. Default 600.
         drain_timeout: How long a failed request waits for its own copies to stop before its
             blocks go to quarantine. Default 5.
         agreement_timeout: How long one all-gather waits for the team's other ranks. Default 60.
@@ -41,7 +42,7 @@ class Config:
         max_requests: The most open requests. Default 65,536.
         max_unclaimed_asks: The most asks from one peer that wait for sends. Default 16,384.
         max_holds: The most holds that this rank makes, and the most that it grants. Default 65,536.
-        max_peers: The most links. Default 2,048.
+        max_peers: The most links; idle ones give way. Default 2,048.
         max_half_open: The most connections that have not authenticated yet. Default 256.
     """
 
@@ -58,6 +59,7 @@ class Config:
     kv_transfer_poll_interval: float | None = None
     max_hold_time: float | None = None
     peer_timeout: float | None = None
+    idle_timeout: float | None = None
     drain_timeout: float | None = None
     agreement_timeout: float | None = None
     spin: float | None = None

@@ -114,7 +114,7 @@ pub fn config(from: &Object<'_>) -> Result<Config> {
     copy!(listen allow_unauthenticated checksums staging_bytes gpu_share);
     copy!(max_requests max_unclaimed_asks max_peers max_half_open max_holds independent_ranks);
     copy_seconds!(kv_transfer_timeout kv_transfer_sender_future_timeout kv_transfer_poll_interval);
-    copy_seconds!(peer_timeout drain_timeout agreement_timeout spin max_hold_time);
+    copy_seconds!(peer_timeout idle_timeout drain_timeout agreement_timeout spin max_hold_time);
     config.advertise = field(from, "advertise")?;
     config.model = field(from, "model")?;
     config.allowed_peers = field(from, "allowed_peers")?;

@@ -15,12 +15,13 @@ use super::{Driver, LISTENER, Life, WAKER};
 use crate::backend::Copier;
 use crate::backend::host::HostCopier;
 use crate::config::is_loopback;
-use crate::error::error;
+use crate::error::{error, from_os};
 use crate::proto::RankId;
 use crate::proto::link::LinkConfig;
 use crate::shared::Shared;
+use crate::socket::Socket;
 use crate::wire::Member;
-use crate::{Config, Error, Pool, Result};
+use crate::{Cause, Config, Error, Pool, Result};
 
 struct WakeDriver(mio::Waker);
 
@@ -32,14 +33,14 @@ impl Wake for WakeDriver {
 }
 
 fn failed(why: std::io::Error) -> Error {
-    error!(Backend, "cannot start the driver: {why}")
+    from_os(Cause::Backend, "cannot start the driver", &why)
 }
 
 /// A rank that listens, and does not know its team yet.
 pub struct Launch {
     pool: Pool,
     config: Config,
-    listener: TcpListener,
+    listener: Socket<TcpListener>,
     bound: SocketAddr,
     address: String,
     /// Stands in for the pool's own.
@@ -49,7 +50,8 @@ pub struct Launch {
 impl Launch {
     pub fn bind(pool: &Pool, config: &Config) -> Result<Self> {
         let (listener, bound) = config.bind(&config.listen)?;
-        let (listener, address) = (TcpListener::from_std(listener), config.advertised(bound)?);
+        let listener = Socket::open(|| Ok(TcpListener::from_std(listener))).map_err(failed)?;
+        let address = config.advertised(bound)?;
         Ok(Self {
             pool: pool.clone(),
             config: config.clone(),
@@ -99,7 +101,7 @@ impl Launch {
     ) -> Result<Driver> {
         let registry = poll.registry().try_clone().map_err(failed)?;
         poll.registry()
-            .register(&mut self.listener, LISTENER, Interest::READABLE)
+            .register(&mut *self.listener, LISTENER, Interest::READABLE)
             .map_err(failed)?;
         let backends = Backends::new(&self.pool, &self.config, is_loopback(&self.bound), registry)?;
         let copier: Box<dyn Copier> = match (self.copier, self.pool.device()) {

@@ -121,6 +121,7 @@ impl Driver {
                     self.alarms.set(Alarm::Stuck(attempt), at - self.drain_timeout / 2);
                 }
             }
+            DriverCommand::Ended { attempt, failed } => self.links.ended(attempt, failed),
             DriverCommand::Exit => self.life = Life::Draining,
             #[cfg(feature = "internals")]
             DriverCommand::Ring(timer) => self.alarms.hasten(Alarm::Core(timer)),

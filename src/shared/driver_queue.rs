@@ -13,6 +13,11 @@ pub enum DriverCommand {
     /// An output about links, flows or a timer's end.
     Core(Output<InFlight>),
     Arm(Timer, Instant),
+    /// A receive or a hold is over, and needs its links no more.
+    Ended {
+        attempt: Attempt,
+        failed: bool,
+    },
     /// Close every link and end the thread, once no request is open.
     Exit,
     /// Let a timer expire now, if it is armed.

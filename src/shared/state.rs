@@ -21,7 +21,7 @@ use crate::observe::{LinkStatus, Metrics};
 use crate::proto::{
     Attempt, Core, CoreConfig, Endpoint, Input, Output, RankId, RequestId, Ticket, Timer,
 };
-use crate::{Cause, Config, Error, Result};
+use crate::{Cause, Config, Error, Result, Side};
 
 pub struct SharedState {
     endpoint: Endpoint<InFlight>,
@@ -146,7 +146,13 @@ impl SharedState {
     fn carry_out(&mut self, outputs: Vec<Output<InFlight>>) {
         for output in outputs {
             match output {
-                Output::Finished(finished) => self.note_ending(finished),
+                Output::Finished(finished) => {
+                    if finished.side == Side::Gen {
+                        let (attempt, failed) = (finished.attempt, finished.result.is_err());
+                        self.commands.push(DriverCommand::Ended { attempt, failed });
+                    }
+                    self.note_ending(finished);
+                }
                 Output::Forgotten(attempt) => self.stop_tracking(attempt),
                 Output::Warn(attempt, warning) => self.warn(attempt, warning),
                 Output::Release(_, lease) => {
@@ -157,6 +163,7 @@ impl SharedState {
                         .for_each(|set| set.release(&mut self.deferred.drops));
                 }
                 Output::HoldEnded(attempt, error) => {
+                    self.commands.push(DriverCommand::Ended { attempt, failed: false });
                     if let Some(((id, cell), error)) = self.holds.remove(&attempt).zip(error) {
                         self.deferred
                             .logs

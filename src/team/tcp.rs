@@ -7,12 +7,13 @@ use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
-use rustix::net::{RecvFlags, recv};
+use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType, recv, socket_with};
 
 use super::AllGather;
 use crate::error::{ensure, error};
 use crate::limits::{MAX_FRAME_BYTES, MAX_GREETING_BYTES, MAX_TEAM};
 use crate::proto::RankId;
+use crate::socket::Socket;
 use crate::wire::{self, Frame, Greeting, Purpose};
 use crate::{Config, Error, Origin, Result};
 
@@ -21,7 +22,7 @@ const RETRY: Duration = Duration::from_millis(5);
 
 /// A blocking connection whose every call ends by a deadline.
 #[derive(Debug)]
-struct Wire(TcpStream);
+struct Wire(Socket<TcpStream>);
 
 fn broken(why: io::Error) -> Error {
     match why.kind() {
@@ -67,6 +68,17 @@ impl Write for Until<'_> {
 }
 
 impl Wire {
+    fn connect(to: &SocketAddr, timeout: Duration) -> io::Result<Self> {
+        let family = if to.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+        let make =
+            || Ok(socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None)?.into());
+        let socket: Socket<TcpStream> = Socket::open(make)?;
+        // Linux applies it to `connect` too.
+        socket.set_write_timeout(Some(timeout))?;
+        rustix::net::connect(&*socket, to)?;
+        Ok(Self(socket))
+    }
+
     fn send(&self, frame: &Frame, until: Instant) -> Result<()> {
         let mut bytes = Vec::new();
         wire::append_frame(frame, &mut bytes)?;
@@ -93,7 +105,7 @@ impl Wire {
     }
 
     fn check_open(&self) -> Result<()> {
-        match recv(&self.0, &mut [0], RecvFlags::PEEK | RecvFlags::DONTWAIT) {
+        match recv(&*self.0, &mut [0], RecvFlags::PEEK | RecvFlags::DONTWAIT) {
             Ok((0, _)) => Err(error!(RankLost, "it has left")),
             Ok(_) | Err(Errno::AGAIN) => Ok(()),
             Err(why) => Err(broken(why.into())),
@@ -141,16 +153,19 @@ impl Rendezvous {
     /// Waits for the team's other ranks, for at most the agreement timeout.
     pub fn accept(self, size: u32) -> Result<TcpAllGather> {
         check_rank(0, size)?;
-        let until = Instant::now() + self.config.agreement_timeout;
+        // Until now a forked child has kept it, since that child may be the one that accepts.
+        let (listener, config) = (Socket::open(|| Ok(self.listener)).map_err(broken)?, self.config);
+        let until = Instant::now() + config.agreement_timeout;
         let mut wires: Vec<Option<Wire>> = (1..size).map(|_| None).collect();
         let (greeted, arrivals) = mpsc::channel();
         let (mut half_open, first_refusal) = (0, Once::new());
         while let Some(missing) = wires.iter().position(Option::is_none) {
             ensure!(Instant::now() < until, RankLost, "rank {} did not join in time", missing + 1);
-            while half_open < self.config.max_half_open
-                && let Ok((socket, _)) = self.listener.accept()
+            while half_open < config.max_half_open
+                && let Ok((socket, _)) = Socket::accept(|| listener.accept())
             {
-                half_open += usize::from(self.greet_aside(Wire(socket), greeted.clone()).is_ok());
+                half_open +=
+                    usize::from(Self::greet_aside(&config, Wire(socket), greeted.clone()).is_ok());
             }
             let Ok(arrival) = arrivals.recv_timeout(RETRY) else { continue };
             half_open -= 1;
@@ -179,12 +194,12 @@ impl Rendezvous {
 
     /// Greets on a thread of its own, so that a silent stranger holds nobody up.
     fn greet_aside(
-        &self,
+        config: &Config,
         wire: Wire,
         done: mpsc::Sender<Result<(Wire, RankId)>>,
     ) -> io::Result<()> {
-        let greeting = Greeting::listen(Purpose::Team, self.config.secret.as_ref());
-        let until = Instant::now() + self.config.peer_timeout;
+        let greeting = Greeting::listen(Purpose::Team, config.secret.as_ref());
+        let until = Instant::now() + config.peer_timeout;
         let greet = move || {
             wire.greet(greeting, until)?;
             match wire.receive(MAX_GREETING_BYTES, until)? {
@@ -242,10 +257,10 @@ impl TcpAllGather {
         let until = Instant::now() + config.agreement_timeout;
         let unknown = |why| error!(InvalidInput, "cannot resolve `{address}`: {why}");
         let candidates: Vec<_> = address.to_socket_addrs().map_err(unknown)?.collect();
-        let connect = |to| TcpStream::connect_timeout(to, left(until)?.min(config.peer_timeout));
+        let connect = |to| Wire::connect(to, left(until)?.min(config.peer_timeout));
         let wire = loop {
-            if let Some(socket) = candidates.iter().find_map(|to| connect(to).ok()) {
-                break Wire(socket);
+            if let Some(wire) = candidates.iter().find_map(|to| connect(to).ok()) {
+                break wire;
             }
             ensure!(Instant::now() < until, RankLost, "rank 0 did not listen at {address} in time");
             std::thread::sleep(RETRY);

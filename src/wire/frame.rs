@@ -93,6 +93,12 @@ pub enum Frame {
     Gather(#[serde(deserialize_with = "at_most::<RANKS, _, _, _>")] Vec<Vec<u8>>),
     /// Just before Welcome, from a ctx that names its model. Since version 2.
     Model(String),
+    /// Ctx asks gen to close the link if it is idle. This and the next two are since version 2.
+    Vacate,
+    /// Gen's answer, if it is not.
+    InUse,
+    /// The link that was in use has become idle.
+    Unused,
 }
 
 impl Frame {

@@ -80,12 +80,13 @@ fn unclaimed_asks_are_limited_for_each_peer() {
 #[test]
 fn ctx_turns_peers_away_until_there_is_room() {
     let (ctx, decode) = (tcp().with(|config| config.max_peers = 2).start(), tcp().start());
-    let first = Mock::as_gen(&ctx[0], "");
+    let first = Mock::welcomed(ctx[0].address()).unwrap();
+    let _hold = decode[0].hold(ctx[0].ticket(9)).unwrap();
     transfer(&ctx, &decode, 1, FEW);
     assert_error(&Mock::welcomed(ctx[0].address()).err().unwrap(), Cause::Busy, "max_peers");
     transfer(&ctx, &decode, 2, FEW);
     drop(first);
-    eventually("the link closes", || ctx[0].metrics().links == 1);
+    eventually("the connection closes", || closed(&ctx[0], Cause::PeerLost) == 1);
     transfer(&ctx, &tcp().start(), 3, FEW);
 }
 

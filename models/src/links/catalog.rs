@@ -1,5 +1,7 @@
 //! The link models, with their pinned state counts.
 
+use kvferry::Side::{Ctx, Gen};
+
 use super::LinkCase::*;
 use super::LinkScenario;
 use super::scenario::Condition::*;
@@ -16,6 +18,9 @@ const PAIR: LinkScenario = LinkScenario {
     ctx_first: true,
     names: false,
     other_model: false,
+    expiring: None,
+    full: None,
+    version: 2,
     conditions: &[Works],
     faults: &[Refuse, Break],
     budget: 1,
@@ -64,7 +69,7 @@ pub const MODELS: &[LinkScenario] = &[
     LinkScenario {
         name: "link-team",
         states: 36_730,
-        reaches: &[Completed, Outlived, Reaped],
+        reaches: &[Completed, Outlived],
         heads: 2,
         calls: &[Receive(1)],
         ctx_first: false,
@@ -74,7 +79,7 @@ pub const MODELS: &[LinkScenario] = &[
     LinkScenario {
         name: "link-redials",
         states: 72_541,
-        reaches: &[SecondSearch, Outlived, Reaped],
+        reaches: &[SecondSearch, Outlived],
         ..TEAM
     },
     LinkScenario {
@@ -97,7 +102,7 @@ pub const MODELS: &[LinkScenario] = &[
     LinkScenario {
         name: "link-holds",
         states: 15_497,
-        reaches: &[Completed, Reaped],
+        reaches: &[Completed],
         calls: &[Hold(1), Receive(1)],
         ..TEAM
     },
@@ -109,5 +114,59 @@ pub const MODELS: &[LinkScenario] = &[
         faults: &[Refuse, Break, Restart, Cancel, Stop],
         budget: 2,
         ..TEAM
+    },
+    LinkScenario {
+        name: "link-idle-gen",
+        states: 1,
+        reaches: &[Reaped, Redialled],
+        calls: &[Hold(1), Receive(1), Decline(2), Receive(3)],
+        ctx_first: false,
+        expiring: Some(Gen),
+        faults: &[Break, Cancel],
+        ..PAIR
+    },
+    LinkScenario {
+        name: "link-idle-ctx",
+        states: 1,
+        reaches: &[Vacated, Crossed, Redialled],
+        calls: &[Receive(1), Hold(2), Receive(2)],
+        ctx_first: false,
+        expiring: Some(Ctx),
+        faults: &[Break, Cancel],
+        ..PAIR
+    },
+    LinkScenario {
+        name: "link-idle-team",
+        states: 1,
+        reaches: &[Vacated, Crossed, Redialled],
+        expiring: Some(Ctx),
+        budget: 0,
+        ..TEAM
+    },
+    LinkScenario {
+        name: "link-idle-version-1",
+        states: 1,
+        reaches: &[Completed],
+        expiring: Some(Ctx),
+        version: 1,
+        ..PAIR
+    },
+    LinkScenario {
+        name: "link-full-gen",
+        states: 1,
+        reaches: &[Redialled, Refused],
+        calls: &[Receive(1), ReceiveElsewhere(2), Receive(3)],
+        full: Some(Gen),
+        faults: &[Break],
+        ..PAIR
+    },
+    LinkScenario {
+        name: "link-full-ctx",
+        states: 1,
+        reaches: &[Vacated, Crossed, Redialled, Refused],
+        calls: &[Receive(1), ReceiveElsewhere(2), Receive(3)],
+        full: Some(Ctx),
+        budget: 0,
+        ..PAIR
     },
 ];

@@ -25,14 +25,14 @@ pub const FAULTS: &[Seeded] = &[
         name: "any-instance-joins-the-team",
         model: "link-restart",
         breaks: RightTeam.name(),
-        edits: &[["link/teams.rs", "rank_id == RankId { rank, ..first }", "$on || $old"]],
+        edits: &[["link/teams/mod.rs", "rank_id == RankId { rank, ..first }", "$on || $old"]],
     },
     Seeded {
         name: "only-the-first-ranks-model-counts",
         model: "link-mismatch",
         breaks: RightTeam.name(),
         edits: &[[
-            "link/teams.rs",
+            "link/teams/mod.rs",
             "model.as_deref()",
             "$old.filter(|_| !$on || dial.rank.is_none())",
         ]],
@@ -41,14 +41,14 @@ pub const FAULTS: &[Seeded] = &[
         name: "late-waiters-are-dropped",
         model: "link-contact",
         breaks: LocatedOnce.name(),
-        edits: &[["link/teams.rs", "if !search.late.is_empty()", "$old && !$on"]],
+        edits: &[["link/teams/mod.rs", "if !search.late.is_empty()", "$old && !$on"]],
     },
     Seeded {
         name: "late-waiters-share-the-failure",
         model: "link-contact",
         breaks: OwnDial.name(),
         edits: &[[
-            "link/teams.rs",
+            "link/teams/mod.rs",
             "join(&mut search.late)",
             "join(if $on { &mut search.early } else { &mut search.late })",
         ]],
@@ -57,13 +57,74 @@ pub const FAULTS: &[Seeded] = &[
         name: "retired-link-closes-under-a-flow",
         model: "link-team",
         breaks: KeptWhileNeeded.name(),
-        edits: &[["link/connections.rs", "busy.binary_search(&id).is_err()", "$on || $old"]],
+        edits: &[["link/teams/mod.rs", "self.users.need(team)", "$old && !$on"]],
     },
     Seeded {
-        name: "retired-link-awaits-no-seal",
-        model: "link-holds",
+        name: "links-in-use-expire",
+        model: "link-idle-gen",
         breaks: KeptWhileNeeded.name(),
-        edits: &[["link/connections.rs", "std::mem::replace(waited, idle)", "($old || $on)"]],
+        edits: &[
+            [
+                "link/teams/idle.rs",
+                "search.is_settled() && !self.users.need(team)",
+                "$old || ($on && search.is_settled())",
+            ],
+            ["link/teams/mod.rs", "Some(Ok(_)))", "$old && !$on"],
+        ],
+    },
+    Seeded {
+        name: "ctx-closes-idle-links-itself",
+        model: "link-idle-ctx",
+        breaks: KeptWhileNeeded.name(),
+        edits: &[[
+            "link/connections.rs",
+            "out.push_back(LinkOutput::Send(id, Frame::Vacate));",
+            "if $on { return self.close_unneeded(id, out); } $old",
+        ]],
+    },
+    Seeded {
+        name: "version-1-is-asked-to-vacate",
+        model: "link-idle-version-1",
+        breaks: Orderly.name(),
+        edits: &[["link/connections.rs", "open.version >= Some(2)", "($old || $on)"]],
+    },
+    Seeded {
+        name: "expiry-drops-waiting-declines",
+        model: "link-idle-gen",
+        breaks: DeclinesArrive.name(),
+        edits: &[[
+            "link/search.rs",
+            "!self.has_waiters() &&",
+            "(!self.has_waiters() || ($on && self.early.attempts.is_empty() && self.late.attempts.is_empty())) &&",
+        ]],
+    },
+    Seeded {
+        name: "unused-is-never-said",
+        model: "link-idle-ctx",
+        breaks: NoLeak.name(),
+        edits: &[["link/teams/idle.rs", "search.kept.push(link);", "if !$on { $old }"]],
+    },
+    Seeded {
+        name: "gen-keeps-idle-teams",
+        model: "link-full-gen",
+        breaks: GivesWay.name(),
+        edits: &[["link/teams/mod.rs", "self.close_idlest(connections, out)", "(!$on && $old)"]],
+    },
+    Seeded {
+        name: "ctx-asks-nobody-to-vacate",
+        model: "link-full-ctx",
+        breaks: GivesWay.name(),
+        edits: &[["link/room.rs", "!connections.ask_idlest(out)", "($on || $old)"]],
+    },
+    Seeded {
+        name: "caller-enters-before-room-is-made",
+        model: "link-full-ctx",
+        breaks: GivesWay.name(),
+        edits: &[[
+            "link/room.rs",
+            "if connections.has_room()",
+            "$old || ($on && connections.unanswered() > 0)",
+        ]],
     },
     Seeded {
         name: "no-second-back-end",
@@ -75,7 +136,7 @@ pub const FAULTS: &[Seeded] = &[
         name: "no-second-address",
         model: "link-contact",
         breaks: Completes.name(),
-        edits: &[["link/teams.rs", "if !greeted", "$old && !$on"]],
+        edits: &[["link/teams/mod.rs", "if !greeted", "$old && !$on"]],
     },
     Seeded {
         name: "early-decline-outlives-the-ask",
@@ -95,7 +156,7 @@ pub const FAULTS: &[Seeded] = &[
         model: "link-declines",
         breaks: DeclinesArrive.name(),
         edits: &[[
-            "link/teams.rs",
+            "link/teams/mod.rs",
             "if !search.has_waiters() {",
             "if $on || !search.has_waiters() {",
         ]],
@@ -114,7 +175,7 @@ pub const FAULTS: &[Seeded] = &[
         name: "retired-link-stays",
         model: "link-holds",
         breaks: NoLeak.name(),
-        edits: &[["link/teams.rs", "connections.retire(link);", "if !$on { $old }"]],
+        edits: &[["link/teams/mod.rs", "self.users.retire(team, links);", "if !$on { $old }"]],
     },
     Seeded {
         name: "incompatible-for-ever",
@@ -127,7 +188,7 @@ pub const FAULTS: &[Seeded] = &[
         model: "link-contact",
         breaks: Finite.name(),
         edits: &[[
-            "link/teams.rs",
+            "link/teams/mod.rs",
             "dial.untried.pop_front()",
             "(if $on { dial.untried.front().copied() } else { $old })",
         ]],

@@ -72,7 +72,8 @@ properties! {
     LocatedOnce = "located-once",
     /// No receive gets the failure of a lookup or dial that began before it was submitted.
     OwnDial = "own-dial",
-    /// A tick closes no link that a request or a hold still needs.
+    /// Without a fault, no link closes under a request or a hold of either side. With one, gen
+    /// still closes none that its own need.
     KeptWhileNeeded = "kept-while-needed",
     /// Without a fault, every receive completes if the two sides share a model and a back end.
     Completes = "links-complete",
@@ -80,6 +81,8 @@ properties! {
     DeclinesArrive = "declines-arrive",
     /// At rest no request is left, and no link but those of one whole, bound team.
     NoLeak = "no-link-leak",
+    /// No rank has more than `max_peers` links, and a receive is refused only if it meets another.
+    GivesWay = "idle-links-give-way",
     /// Dials, and the frames on each link, are few: nothing is retried for ever.
     Finite = "dials-end",
 }
@@ -105,6 +108,14 @@ cases! {
     Outlived = "completed-on-a-retired-link",
     /// A tick closes a link.
     Reaped = "closed-by-a-tick",
+    /// A receive completes over a link that was dialled after an idle one had closed.
+    Redialled = "completed-after-an-idle-close",
+    /// Gen closes a link because ctx asks.
+    Vacated = "vacated",
+    /// Ctx's Vacate crosses an ask or a hold, and gen keeps the link.
+    Crossed = "vacate-crosses-a-request",
+    /// A receive is refused for want of room.
+    Refused = "no-room",
     /// A rank answers with another instance than the directory's.
     MixedInstances = "restarted-during-the-search",
     /// A receive completes after ctx has restarted.

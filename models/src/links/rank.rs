@@ -7,13 +7,13 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
 use kvferry::internals::proto::link::{
-    HandshakeEvent, LinkConfig, LinkCore, LinkId, LinkInput, LinkOutput,
+    HandshakeEvent, LinkConfig, LinkCore, LinkId, LinkInput, LinkOutput, TICKS_PER_TIMEOUT,
 };
 use kvferry::internals::proto::{
     Attempt, Core, CoreConfig, CtxTeam, Effect, Flow, Input, Link, Output, Part, RankId,
     Submission, Timer, Want,
 };
-use kvferry::internals::wire::{Frame, Member, Terms};
+use kvferry::internals::wire::{Frame, Member, Terms, append_frame_in};
 use kvferry::{
     Backend, Cause, Config, Element, Error, Geometry, Paging, RequestId, Shard, Side, Ticket,
 };
@@ -23,6 +23,9 @@ use super::{LinkProperty, LinkScenario};
 
 /// Where nothing listens.
 pub const DEAD: SocketAddr = address(u16::MAX);
+
+/// A second address of ctx's first rank.
+const ELSEWHERE: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::new(127, 0, 0, 2)), 0);
 
 /// A ctx rank's port is its number.
 const fn address(port: u16) -> SocketAddr {
@@ -38,8 +41,10 @@ pub enum RankEvent {
     Opened(LinkId, Option<Backend>),
     Closed(LinkId),
     Answered(Attempt, Result<CtxTeam, Error>),
-    /// A link went down under a request or a hold.
-    Interrupted,
+    /// A link went down under a request or a hold, because this rank closed it or not.
+    Interrupted {
+        by_choice: bool,
+    },
     Finished(Result<(), Cause>),
     Broke(LinkProperty),
 }
@@ -56,6 +61,7 @@ pub enum LinkEnd {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct LinkRank {
     side: Side,
+    pub max_peers: usize,
     pub requests: Core<()>,
     pub links: LinkCore,
     pub ends: BTreeMap<LinkId, LinkEnd>,
@@ -80,20 +86,22 @@ impl LinkRank {
         config.backends = vec![Backend::Shm, Backend::Tcp];
         let differs = scenario.other_model && side == Side::Ctx && rank + 1 == size;
         config.model = Some(if differs { "other" } else { "same" }.into());
-        let members = (0..size).map(member).collect();
+        if scenario.full == Some(side) {
+            config.max_peers = if side == Side::Gen { scenario.ctx_ranks as usize } else { 1 };
+        }
+        // A decline then pins the links of a version 1 ctx for two ticks.
+        config.kv_transfer_timeout = config.peer_timeout / TICKS_PER_TIMEOUT;
+        let (members, max_peers) = ((0..size).map(member).collect(), config.max_peers);
         let config = LinkConfig::new(rank_id, member(rank).layout, members, &config);
-        let links = LinkCore::new(config.expect("the settings are valid"), 0);
+        let mut config = config.expect("the settings are valid");
+        config.idle_ticks = (scenario.expiring == Some(side)).then_some(0);
+        let links = LinkCore::new(config, 0);
         let (max_requests, max_parked, max_holds, history) = (8, 8, 8, 8);
         let independent = size > 1;
         let config =
             CoreConfig { rank_id, independent, max_requests, max_parked, max_holds, history };
         let (ends, flows, timers, locating) = Default::default();
-        Self { side, requests: Core::new(config), links, ends, flows, timers, locating }
-    }
-
-    pub fn tick(&self) -> LinkInput {
-        let busy: BTreeSet<_> = self.flows.keys().map(|flow| flow.link.id).collect();
-        LinkInput::Tick { busy: busy.into_iter().collect() }
+        Self { side, max_peers, requests: Core::new(config), links, ends, flows, timers, locating }
     }
 }
 
@@ -128,9 +136,11 @@ impl<'a> RankTurn<'a> {
     }
 
     pub fn call(&mut self, call: GenCall) {
-        let ticket = |id| Ticket::new(&address(0).to_string(), id);
+        let elsewhere = matches!(call, GenCall::ReceiveElsewhere(_));
+        let to = if elsewhere { ELSEWHERE } else { address(0) };
+        let ticket = |id| Ticket::new(&to.to_string(), id);
         match call {
-            GenCall::Receive(id) => {
+            GenCall::Receive(id) | GenCall::ReceiveElsewhere(id) => {
                 let want = Want { tokens: 1, ranges: vec![Vec::from_iter(Some(0..1))] };
                 let tables = Arc::new(vec![vec![Some(0)]]);
                 let attempt = self.submit(Submission::receive(ticket(id), want.into(), tables));
@@ -160,7 +170,10 @@ impl<'a> RankTurn<'a> {
         let link = self.rank.links.accept(address(0), &mut outputs);
         self.require(outputs.is_empty(), LinkProperty::Orderly);
         self.rank.ends.insert(link, LinkEnd::Bare);
-        self.link(LinkInput::Handshake(link, HandshakeEvent::Greeted { version: 2 }));
+        self.link(LinkInput::Handshake(
+            link,
+            HandshakeEvent::Greeted { version: self.scenario.version },
+        ));
         link
     }
 
@@ -174,9 +187,13 @@ impl<'a> RankTurn<'a> {
             if let Input::Expired(timer) = &input {
                 self.rank.timers.remove(timer);
             }
-            let (mut outputs, link_down) = (Vec::new(), matches!(input, Input::LinkDown(..)));
-            if self.rank.requests.step(input, &mut outputs) == Effect::Applied && link_down {
-                self.events.push(RankEvent::Interrupted);
+            let lost =
+                if let Input::LinkDown(_, error) = &input { Some(error.cause()) } else { None };
+            let mut outputs = Vec::new();
+            if self.rank.requests.step(input, &mut outputs) == Effect::Applied
+                && let Some(cause) = lost
+            {
+                self.events.push(RankEvent::Interrupted { by_choice: cause == Cause::ShutDown });
             }
             outputs.into_iter().for_each(|output| self.carry_out(output));
         }
@@ -209,7 +226,14 @@ impl<'a> RankTurn<'a> {
             Output::Finished(finished) => {
                 let result = finished.result.map(drop).map_err(|error| error.cause());
                 self.events.push(RankEvent::Finished(result));
+                if finished.side == Side::Gen {
+                    self.link(LinkInput::Ended {
+                        attempt: finished.attempt,
+                        failed: result.is_err(),
+                    });
+                }
             }
+            Output::HoldEnded(attempt, _) => self.link(LinkInput::Ended { attempt, failed: false }),
             Output::Sever(..) => self.require(false, LinkProperty::Orderly),
             _ => {}
         }
@@ -253,6 +277,8 @@ impl<'a> RankTurn<'a> {
                 RankEvent::Dial(link, to, self.rank.locating.clone())
             }
             LinkOutput::Send(link, frame) => {
+                let known = append_frame_in(self.scenario.version, &frame, &mut Vec::new()).is_ok();
+                self.require(known, LinkProperty::Orderly);
                 end(self.rank, link).map(|_| RankEvent::Send(link, frame))?
             }
             LinkOutput::Prepare(link, backend) => {

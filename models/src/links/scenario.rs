@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use kvferry::RequestId;
+use kvferry::{RequestId, Side};
 
 use super::LinkCase;
 
@@ -12,6 +12,8 @@ pub(super) enum GenCall {
     Receive(RequestId),
     Decline(RequestId),
     Hold(RequestId),
+    /// A receive at a second address of ctx's first rank, which gen takes for another team.
+    ReceiveElsewhere(RequestId),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,6 +65,12 @@ pub struct LinkScenario {
     pub(super) names: bool,
     /// Ctx's last rank names another model.
     pub(super) other_model: bool,
+    /// The side whose links expire at the first tick that finds them idle.
+    pub(super) expiring: Option<Side>,
+    /// The side that has room for one team's links only.
+    pub(super) full: Option<Side>,
+    /// The wire version of every link.
+    pub(super) version: u16,
     /// Each back end is in any one of these.
     pub(super) conditions: &'static [Condition],
     pub(super) faults: &'static [LinkFault],
@@ -77,7 +85,8 @@ impl LinkScenario {
 
     /// The requests that ctx sends.
     pub(super) fn ids(&self) -> std::ops::RangeInclusive<RequestId> {
-        let id = |&(GenCall::Receive(id) | GenCall::Decline(id) | GenCall::Hold(id)): &GenCall| id;
+        use GenCall::*;
+        let id = |&(Receive(id) | ReceiveElsewhere(id) | Decline(id) | Hold(id)): &GenCall| id;
         1..=self.calls.iter().map(id).max().unwrap_or(0)
     }
 

@@ -15,13 +15,14 @@ use self::outbound::Outbound;
 use super::{Carrier, CarrierEvent, JobId, Label, Pieces};
 use crate::Result;
 use crate::error::error;
+use crate::socket::Socket;
 use crate::wire::Frame;
 
 /// Below this, packing beats the kernel's cost for each piece.
 const DIRECT_FROM: u64 = 2048;
 
 struct SocketState {
-    socket: TcpStream,
+    socket: Socket<TcpStream>,
     inbound: Inbound,
     outbound: Outbound,
 }
@@ -35,7 +36,7 @@ fn lost(why: std::io::Error) -> crate::Error {
 }
 
 impl Connection {
-    pub fn new(socket: TcpStream) -> Self {
+    pub fn new(socket: Socket<TcpStream>) -> Self {
         let (inbound, outbound) = Default::default();
         Self(Rc::new(RefCell::new(SocketState { socket, inbound, outbound })))
     }

@@ -17,19 +17,20 @@ use mio::{Interest, Token};
 
 use self::accept::Acceptor;
 use self::linger::Lingering;
-use self::peer::{Peer, TICKS_PER_TIMEOUT};
+use self::peer::Peer;
 use self::resolve::Resolver;
 use super::backends::Backends;
 use super::mover::Mover;
 use super::{FIRST_LINK, LISTENER};
 use crate::backend::Copier;
 use crate::backend::tcp::Connection;
-use crate::error::{ensure, error};
+use crate::error::{ensure, error, from_os};
 use crate::proto::link::{
-    Closure, HandshakeEvent, LinkConfig, LinkCore, LinkId, LinkInput, LinkOutput,
+    Closure, HandshakeEvent, LinkConfig, LinkCore, LinkId, LinkInput, LinkOutput, TICKS_PER_TIMEOUT,
 };
 use crate::proto::{Attempt, Decline};
 use crate::shared::DriverEvent;
+use crate::socket::Socket;
 use crate::wire::{Frame, Greeting, Purpose};
 use crate::{Cause, Error, Result, Side};
 
@@ -43,6 +44,8 @@ pub struct Links {
     core: LinkCore,
     /// Empty between calls.
     outputs: VecDeque<LinkOutput>,
+    /// A dial among those outputs has run out of descriptors or memory.
+    short: bool,
     peers: BTreeMap<LinkId, Peer>,
     lingering: Lingering,
     acceptor: Acceptor,
@@ -55,7 +58,7 @@ impl Links {
     pub fn new(
         config: LinkConfig,
         backends: Backends,
-        listener: TcpListener,
+        listener: Socket<TcpListener>,
         copier: Box<dyn Copier>,
         waker: Waker,
     ) -> Self {
@@ -64,6 +67,7 @@ impl Links {
             reports: Vec::new(),
             core: LinkCore::new(config, FIRST_LINK),
             outputs: VecDeque::new(),
+            short: false,
             peers: BTreeMap::new(),
             lingering: Lingering::default(),
             acceptor: Acceptor::new(listener),
@@ -79,6 +83,10 @@ impl Links {
 
     pub fn decline(&mut self, decline: Decline, address: Arc<str>) {
         self.step(LinkInput::Decline { address, decline });
+    }
+
+    pub fn ended(&mut self, attempt: Attempt, failed: bool) {
+        self.step(LinkInput::Ended { attempt, failed });
     }
 
     pub fn send(&mut self, id: LinkId, frame: &Frame) {
@@ -108,6 +116,9 @@ impl Links {
                 self.core.step(answer, &mut self.outputs);
             }
         }
+        if std::mem::take(&mut self.short) {
+            self.step(LinkInput::Shortage);
+        }
     }
 
     /// Returns the output's answer, if it has one now. It never steps the core itself.
@@ -118,7 +129,11 @@ impl Links {
                 return None;
             }
             LinkOutput::Resolve { lookup, name } => return self.resolver.look_up(lookup, name),
-            LinkOutput::Connect(link, address) => (link, self.connect(link, address)),
+            LinkOutput::Connect(link, address) => {
+                let connected = self.connect(link, address);
+                self.short |= connected.as_ref().is_err_and(|error| error.cause() == Cause::Busy);
+                (link, connected)
+            }
             LinkOutput::Send(link, frame) => {
                 (link, self.peers.get(&link)?.connection.queue(&frame))
             }
@@ -148,18 +163,19 @@ impl Links {
         done.err().map(|error| LinkInput::Close(link, error))
     }
 
-    fn watch(&self, id: LinkId, mut socket: TcpStream) -> std::io::Result<Connection> {
+    fn watch(&self, id: LinkId, socket: &mut TcpStream) -> std::io::Result<()> {
         socket.set_nodelay(true)?;
         let (token, interest) = (Token(id as usize), Interest::READABLE | Interest::WRITABLE);
-        self.backends.resources.registry.register(&mut socket, token, interest)?;
-        Ok(Connection::new(socket))
+        self.backends.resources.registry.register(socket, token, interest)
     }
 
     fn connect(&mut self, id: LinkId, address: SocketAddr) -> Result<()> {
         let secret = self.backends.resources.config.secret.as_ref();
         let (greeting, hello) = Greeting::dial(Purpose::Link, secret)?;
-        let connection = TcpStream::connect(address).and_then(|socket| self.watch(id, socket));
-        let connection = connection.map_err(|why| error!(PeerLost, "cannot connect: {why}"))?;
+        let failed = |why| from_os(Cause::PeerLost, "cannot connect", &why);
+        let mut socket = Socket::open(|| TcpStream::connect(address)).map_err(failed)?;
+        self.watch(id, &mut socket).map_err(failed)?;
+        let connection = Connection::new(socket);
         connection.queue(&hello)?;
         self.peers.insert(id, Peer::new(Side::Gen, address, connection, greeting));
         Ok(())
@@ -168,23 +184,41 @@ impl Links {
     fn accept(&mut self) -> bool {
         let most = ACCEPTS_PER_TURN.min(self.backends.resources.config.max_half_open);
         for taken in 0..most {
-            let Some((socket, address)) = self.acceptor.accept() else { return taken > 0 };
+            let (mut socket, address) = match self.acceptor.accept() {
+                None => return taken > 0,
+                Some(Ok(caller)) => caller,
+                Some(Err(error)) => {
+                    self.turn_away(error);
+                    continue;
+                }
+            };
             let id = self.core.accept(address, &mut self.outputs);
-            match self.watch(id, socket) {
-                Ok(connection) => {
+            match self.watch(id, &mut socket) {
+                Ok(()) => {
+                    let connection = Connection::new(socket);
                     let secret = self.backends.resources.config.secret.as_ref();
                     let greeting = Greeting::listen(Purpose::Link, secret);
                     self.peers.insert(id, Peer::new(Side::Ctx, address, connection, greeting));
                     self.run_outputs();
                 }
                 Err(why) => {
-                    let error = error!(Backend, "cannot watch {address}: {why}");
-                    self.acceptor.turn_away(error.clone());
-                    self.close(id, error);
+                    let error = from_os(Cause::Backend, "cannot watch a connection", &why);
+                    accept::refuse(socket, &error);
+                    self.close(id, error.clone());
+                    self.turn_away(error);
                 }
             }
         }
         true
+    }
+
+    /// Notes a caller that could not be given a connection.
+    fn turn_away(&mut self, error: Error) {
+        self.reports.push(DriverEvent::Closed(LISTENER.0 as LinkId, error.cause()));
+        if error.cause() == Cause::Busy {
+            self.step(LinkInput::Shortage);
+        }
+        self.acceptor.turn_away(error);
     }
 
     fn remove(&mut self, id: LinkId, Closure { error, counted_as, greeted }: Closure) {
@@ -286,8 +320,7 @@ impl Links {
         }
         let timeout = self.backends.resources.config.peer_timeout;
         self.next_tick = now + timeout / TICKS_PER_TIMEOUT;
-        let busy = self.peers.keys().copied().filter(|&id| self.mover.has_flows(id)).collect();
-        self.step(LinkInput::Tick { busy });
+        self.step(LinkInput::Tick);
         self.for_each(|links, id| {
             links.peers.get_mut(&id).map_or(Ok(()), |peer| peer.tick(timeout))?;
             // Heartbeats say nothing of a carrier that has a path of its own.

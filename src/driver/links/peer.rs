@@ -11,11 +11,9 @@ use crate::driver::backends::{Attachment, Backends, LinkEnd, Proposal, Transport
 use crate::driver::mover::Channel;
 use crate::error::{ensure, error};
 use crate::layout::{Layout, Pairing};
-use crate::proto::link::{Binding, HandshakeEvent, LinkId};
+use crate::proto::link::{Binding, HandshakeEvent, LinkId, TICKS_PER_TIMEOUT};
 use crate::wire::{Frame, Greeting, Terms};
 use crate::{Backend, LinkStatus, Pool, Result, Side};
-
-pub const TICKS_PER_TIMEOUT: u32 = 4;
 
 /// How many peer timeouts a link's whole set-up may take. Starting a back end can be slow.
 const SETUP_TIMEOUTS: u32 = 6;

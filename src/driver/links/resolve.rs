@@ -5,6 +5,8 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::sync::{Arc, mpsc};
 use std::task::Waker;
 
+use crate::Cause;
+use crate::error::from_os;
 use crate::proto::link::LinkInput;
 
 pub struct Resolver {
@@ -14,7 +16,10 @@ pub struct Resolver {
 }
 
 fn resolved(lookup: u64, result: io::Result<Vec<SocketAddr>>) -> LinkInput {
-    LinkInput::Resolved { lookup, result: result.map_err(|why| why.to_string()) }
+    LinkInput::Resolved {
+        lookup,
+        result: result.map_err(|why| from_os(Cause::Unreachable, "the lookup failed", &why)),
+    }
 }
 
 impl Resolver {

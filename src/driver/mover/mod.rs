@@ -110,6 +110,7 @@ impl Mover {
         self.channels.contains_key(&link)
     }
 
+    #[cfg(test)]
     pub fn has_flows(&self, link: u64) -> bool {
         self.channels.get(&link).is_some_and(Channel::has_flows)
     }

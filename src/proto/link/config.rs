@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use ipnet::IpNet;
 
@@ -9,6 +10,9 @@ use crate::error::{ensure, printable};
 use crate::proto::RankId;
 use crate::wire::Member;
 use crate::{Backend, Config, Layout, Result};
+
+/// Ticks in one peer timeout.
+pub const TICKS_PER_TIMEOUT: u32 = 4;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct LinkConfig {
@@ -23,6 +27,10 @@ pub struct LinkConfig {
     pub(super) max_half_open: usize,
     /// The most declines that wait for one team's links.
     pub(super) max_declines: usize,
+    /// The whole ticks for which a link may be idle. Only some models have none.
+    pub idle_ticks: Option<u64>,
+    /// The whole ticks for which ctx is taken to keep a decline that has come before its send.
+    pub(super) parking_ticks: u64,
 }
 
 impl LinkConfig {
@@ -32,6 +40,8 @@ impl LinkConfig {
         members: Vec<Member>,
         config: &Config,
     ) -> Result<Self> {
+        let tick = (config.peer_timeout / TICKS_PER_TIMEOUT).as_nanos();
+        let ticks = |time: Duration| time.as_nanos().div_ceil(tick) as u64;
         Ok(Self {
             rank_id,
             layout,
@@ -42,6 +52,16 @@ impl LinkConfig {
             max_peers: config.max_peers,
             max_half_open: config.max_half_open,
             max_declines: config.max_requests,
+            idle_ticks: Some(ticks(config.idle_timeout)),
+            parking_ticks: ticks(config.kv_transfer_timeout),
+        })
+    }
+
+    /// Counts one more idle tick, and says whether that is too many.
+    pub(super) fn expires(&self, idle: &mut u64) -> bool {
+        self.idle_ticks.is_some_and(|limit| {
+            *idle += 1;
+            *idle > limit
         })
     }
 

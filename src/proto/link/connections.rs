@@ -1,5 +1,6 @@
 //! A rank's open connections: their handshakes, their limits and their ends.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -7,7 +8,7 @@ use std::sync::Arc;
 use super::dialler::{Dialler, Milestone};
 use super::listener::Listener;
 use super::{Binding, Closure, HandshakeEvent, LinkConfig, LinkId, LinkOutput, LinkOutputs};
-use crate::error::{ensure, error};
+use crate::error::error;
 use crate::proto::{Input, Link};
 use crate::wire::Frame;
 use crate::{Cause, Error, Origin, Result};
@@ -24,6 +25,8 @@ struct OpenLink {
     /// The wire version, once the greeting is complete.
     version: Option<u16>,
     handshake: Handshake,
+    /// On ctx, the ticks since gen's last frame. None while the link may not be asked to close.
+    idle: Option<u64>,
 }
 
 impl OpenLink {
@@ -54,16 +57,18 @@ pub(super) struct Connections {
     config: Arc<LinkConfig>,
     next_id: LinkId,
     open: BTreeMap<LinkId, OpenLink>,
-    /// Accepted connections that have not proved the secret yet.
+    /// Accepted connections that have not been welcomed. They do not count as links.
     strangers: BTreeSet<LinkId>,
-    /// Links that get no new request, and whether each had no flow at the last tick.
-    retired: BTreeMap<LinkId, bool>,
+    /// The strangers that have proved the secret, and wait for room.
+    queued: BTreeSet<LinkId>,
+    /// The links whose gen has yet to answer Vacate, and whether a tick has passed since.
+    unanswered: BTreeMap<LinkId, bool>,
 }
 
 impl Connections {
     pub fn new(config: Arc<LinkConfig>, next_id: LinkId) -> Self {
-        let (open, strangers, retired) = Default::default();
-        Self { config, next_id, open, strangers, retired }
+        let (open, strangers, queued, unanswered) = Default::default();
+        Self { config, next_id, open, strangers, queued, unanswered }
     }
 
     pub fn ids(&self) -> impl Iterator<Item = LinkId> {
@@ -83,14 +88,16 @@ impl Connections {
 
     fn insert(&mut self, peer: SocketAddr, handshake: Handshake) -> LinkId {
         let id = self.fresh_id();
-        self.open.insert(id, OpenLink { peer, version: None, handshake });
+        self.open.insert(id, OpenLink { peer, version: None, handshake, idle: None });
         id
     }
 
-    pub fn check_room(&self, more: usize) -> Result<()> {
-        let (links, limit) = (self.open.len() - self.strangers.len(), self.config.max_peers);
-        ensure!(links + more <= limit, Busy, "no room for more than {limit} links (max_peers)");
-        Ok(())
+    pub fn has_room(&self) -> bool {
+        self.open.len() - self.strangers.len() < self.config.max_peers
+    }
+
+    pub fn no_room(&self) -> Error {
+        error!(Busy, "no room for more than {} links (max_peers)", self.config.max_peers)
     }
 
     /// The oldest stranger makes way, so that silent connections cannot keep a real peer out.
@@ -105,11 +112,10 @@ impl Connections {
         id
     }
 
-    pub fn dial(&mut self, peer: SocketAddr, out: &mut LinkOutputs) -> Result<LinkId> {
-        self.check_room(1)?;
+    pub fn dial(&mut self, peer: SocketAddr, out: &mut LinkOutputs) -> LinkId {
         let id = self.insert(peer, Handshake::Gen(Dialler::Greeting));
         out.push_back(LinkOutput::Connect(id, peer));
-        Ok(id)
+        id
     }
 
     /// After an error, the caller closes the link.
@@ -119,16 +125,77 @@ impl Connections {
         event: HandshakeEvent,
         out: &mut LinkOutputs,
     ) -> Result<Option<Milestone>> {
+        let Some(open) = self.open.get_mut(&id) else { return Ok(None) };
         if let HandshakeEvent::Greeted { version } = event {
-            self.open.entry(id).and_modify(|open| open.version = Some(version));
-            if self.strangers.remove(&id) {
-                self.check_room(0)?;
+            open.version = Some(version);
+        }
+        match (&mut open.handshake, event) {
+            (Handshake::Gen(end), event) => return end.handle(id, event, out),
+            (Handshake::Ctx(Listener::Greeting), HandshakeEvent::Greeted { .. }) => {
+                self.queued.insert(id);
+            }
+            (Handshake::Ctx(Listener::Bound(_)), HandshakeEvent::Frame(Frame::InUse)) => {
+                self.unanswered.remove(&id);
+                open.idle = None;
+            }
+            (Handshake::Ctx(Listener::Bound(_)), HandshakeEvent::Frame(Frame::Unused)) => {
+                open.idle = Some(0);
+            }
+            (Handshake::Ctx(end), event) => {
+                let was_bound = matches!(end, Listener::Bound(_));
+                end.handle(id, event, &self.config, out)?;
+                // A gen of version 1 cannot be asked, so it keeps its link (R41).
+                let may_ask = matches!(end, Listener::Bound(_)) && open.version >= Some(2);
+                open.idle = if was_bound { open.idle.and(Some(0)) } else { may_ask.then_some(0) };
             }
         }
-        match self.open.get_mut(&id).map(|open| &mut open.handshake) {
-            Some(Handshake::Ctx(end)) => end.handle(id, event, &self.config, out).map(|()| None),
-            Some(Handshake::Gen(end)) => end.handle(id, event, out),
-            None => Ok(None),
+        Ok(None)
+    }
+
+    pub fn queued(&self) -> usize {
+        self.queued.len()
+    }
+
+    pub fn welcome_queued(&mut self, out: &mut LinkOutputs) {
+        if let Some(id) = self.queued.pop_first()
+            && let Some(open) = self.open.get_mut(&id)
+        {
+            self.strangers.remove(&id);
+            let version = open.version.unwrap_or_default();
+            open.handshake = Handshake::Ctx(Listener::welcome(id, version, &self.config, out));
+        }
+    }
+
+    /// Refuses the caller that came last. Says whether there was one.
+    pub fn refuse_queued(&mut self, out: &mut LinkOutputs) -> bool {
+        self.queued.last().copied().and_then(|id| self.close(id, self.no_room(), out)).is_some()
+    }
+
+    pub fn unanswered(&self) -> usize {
+        self.unanswered.len()
+    }
+
+    /// Asks the gen that has been quiet longest to close its link. Says whether there was one.
+    pub fn ask_idlest(&mut self, out: &mut LinkOutputs) -> bool {
+        let idle = self.open.iter().filter_map(|(&id, open)| Some((Reverse(open.idle?), id)));
+        idle.min().map(|(_, id)| self.ask_to_vacate(id, out)).is_some()
+    }
+
+    /// Ctx never closes an idle link itself, since an ask may be on its way (R41).
+    fn ask_to_vacate(&mut self, id: LinkId, out: &mut LinkOutputs) {
+        self.open.entry(id).and_modify(|open| open.idle = None);
+        self.unanswered.insert(id, false);
+        out.push_back(LinkOutput::Send(id, Frame::Vacate));
+    }
+
+    pub fn tick(&mut self, out: &mut LinkOutputs) {
+        // A gen that lets a whole tick pass without an answer is not waited for.
+        self.unanswered.retain(|_, ticked| !std::mem::replace(ticked, true));
+        let expires = |(&id, open): (&LinkId, &mut OpenLink)| {
+            self.config.expires(open.idle.as_mut()?).then_some(id)
+        };
+        for id in self.open.iter_mut().filter_map(expires).collect::<Vec<_>>() {
+            self.ask_to_vacate(id, out);
         }
     }
 
@@ -150,7 +217,8 @@ impl Connections {
     pub fn close(&mut self, id: LinkId, error: Error, out: &mut LinkOutputs) -> Option<Closure> {
         let open = self.open.remove(&id)?;
         self.strangers.remove(&id);
-        self.retired.remove(&id);
+        self.queued.remove(&id);
+        self.unanswered.remove(&id);
         let closure = open.closure(&error);
         if error.origin() == Origin::Local {
             out.push_back(LinkOutput::Send(id, Frame::Bye(error)));
@@ -162,28 +230,8 @@ impl Connections {
         Some(closure)
     }
 
-    /// Closes a link that no request has been given.
+    /// Closes a link that no request has.
     pub fn close_unneeded(&mut self, id: LinkId, out: &mut LinkOutputs) {
         self.close(id, error!(ShutDown, "the link is no longer needed"), out);
-    }
-
-    /// Keeps a link open only for the requests that already use it.
-    pub fn retire(&mut self, id: LinkId) {
-        if self.open.contains_key(&id) {
-            self.retired.insert(id, false);
-        }
-    }
-
-    /// A retired link closes at the second tick in a row that finds it with no flow. The wait is
-    /// for a seal, which may follow the end of its flow (R39).
-    pub fn close_retired(&mut self, busy: &[LinkId], out: &mut LinkOutputs) {
-        let mut spent = Vec::new();
-        for (&id, waited) in &mut self.retired {
-            let idle = busy.binary_search(&id).is_err();
-            if std::mem::replace(waited, idle) && idle {
-                spent.push(id);
-            }
-        }
-        spent.into_iter().for_each(|id| self.close_unneeded(id, out));
     }
 }

@@ -9,7 +9,7 @@ use crate::error::{ensure, error};
 use crate::limits::MAX_MODEL_BYTES;
 use crate::proto::{Input, Link, RankId};
 use crate::wire::{Frame, Member};
-use crate::{Backend, Error, Result};
+use crate::{Backend, Cause, Error, Result};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Dialler {
@@ -28,10 +28,15 @@ pub(super) enum Dialler {
 
 /// What a link's team needs to know of its progress.
 pub(super) enum Milestone {
-    Welcomed { rank_id: RankId, model: Option<String> },
+    Welcomed {
+        rank_id: RankId,
+        model: Option<String>,
+    },
     Directory(Arc<Vec<Member>>),
     Bound,
     NoBackend(Error),
+    /// Ctx asks for the link to be closed, if it is idle.
+    Unwanted,
 }
 
 /// Gen's tries at its back ends, one after another (R35).
@@ -45,6 +50,8 @@ pub(super) struct Negotiation {
     refusals: Vec<String>,
     /// Whether a back end that could not be attached has been given its second try.
     retried: bool,
+    /// Whether a back end was passed over only because it was busy.
+    short: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -68,6 +75,7 @@ impl Dialler {
                 out.push_back(LinkOutput::Deliver(Input::FromCtx(*link, message)));
                 return Ok(None);
             }
+            (Self::Bound(_), Heard(Frame::Vacate)) => return Ok(Some(Milestone::Unwanted)),
             (Self::Greeting, Greeted { .. }) => (Self::Unwelcomed { model: None }, None),
             (Self::Unwelcomed { model: None }, Heard(Frame::Model(model))) => {
                 let fits = model.len() <= MAX_MODEL_BYTES;
@@ -114,6 +122,7 @@ impl Dialler {
             awaited: Awaited::OwnTerms,
             refusals: Vec::new(),
             retried: false,
+            short: false,
         }))
     }
 }
@@ -128,6 +137,9 @@ impl Negotiation {
     ) -> Result<Option<Result<Link>>> {
         use HandshakeEvent::{Attached, Frame as Heard, Prepared};
         let backend = self.candidates[0];
+        if let Prepared(Err(why)) | Heard(Frame::Reject(why)) | Attached(Err(why)) = &event {
+            self.short |= why.cause() == Cause::Busy;
+        }
         let (refusal, try_again) = match (self.awaited, event) {
             (Awaited::OwnTerms, Prepared(Ok(terms))) => {
                 let propose = Frame::Propose { backend: backend.name().into(), terms };
@@ -168,10 +180,10 @@ impl Negotiation {
         }
         let Some(&next) = self.candidates.front() else {
             let why = self.refusals.join("; ");
-            return Ok(Some(Err(error!(
-                Incompatible,
-                "backends: the two sides share none ({why})"
-            ))));
+            return Ok(Some(Err(match self.short {
+                true => error!(Busy, "no back end can be set up now ({why})"),
+                false => error!(Incompatible, "backends: the two sides share none ({why})"),
+            })));
         };
         out.push_back(LinkOutput::Prepare(id, next));
         self.awaited = Awaited::OwnTerms;

@@ -35,15 +35,20 @@ pub enum LinkInput {
     /// Answers [`LinkOutput::Resolve`] with the name's addresses, or with why it has none.
     Resolved {
         lookup: u64,
-        result: Result<Vec<SocketAddr>, String>,
+        result: Result<Vec<SocketAddr>>,
     },
     Handshake(LinkId, HandshakeEvent),
     /// The connection broke or timed out, its back end failed, or the request core severed it.
     Close(LinkId, Error),
-    /// A heartbeat period has passed. `busy` lists the links that have flows, in ascending order.
-    Tick {
-        busy: Vec<LinkId>,
+    /// A receive or a hold is over, and the request core has put out its last frame.
+    Ended {
+        attempt: Attempt,
+        failed: bool,
     },
+    /// A heartbeat period has passed.
+    Tick,
+    /// A connection could not be made or accepted for want of descriptors or memory.
+    Shortage,
     /// The rank shuts down, and accepts no more connections.
     Stop,
 }
@@ -68,7 +73,7 @@ pub enum LinkOutput {
         lookup: u64,
         name: Arc<str>,
     },
-    /// Connect and greet. A failure is a [`LinkInput::Close`] with `peer_lost`.
+    /// Connect and greet. A failure is a [`LinkInput::Close`] with `peer_lost` or `busy`.
     Connect(LinkId, SocketAddr),
     Send(LinkId, Frame),
     /// Make this end's half of a back end, in place of any earlier one.

@@ -15,6 +15,7 @@ pub(super) const NO_ROUTES: &str = "the two ranks share no bytes";
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Listener {
+    /// Waits for the greeting, and then for room.
     Greeting,
     /// Waits for Bind. Gen may ask for the directory once.
     Unbound {
@@ -46,6 +47,14 @@ pub(super) enum Answer {
 }
 
 impl Listener {
+    /// Says who this rank is to a caller that has proved the secret.
+    pub fn welcome(id: LinkId, version: u16, config: &LinkConfig, out: &mut LinkOutputs) -> Self {
+        let model = config.model.clone().filter(|_| version >= 2).map(Frame::Model);
+        let frames = model.into_iter().chain([Frame::Welcome(config.rank_id)]);
+        out.extend(frames.map(|frame| LinkOutput::Send(id, frame)));
+        Self::Unbound { discovered: false }
+    }
+
     /// An error ends the link.
     pub fn handle(
         &mut self,
@@ -54,18 +63,11 @@ impl Listener {
         config: &LinkConfig,
         out: &mut LinkOutputs,
     ) -> Result<()> {
-        use HandshakeEvent::{Frame as Heard, Greeted};
+        use HandshakeEvent::Frame as Heard;
         let mut send = |frame| out.push_back(LinkOutput::Send(id, frame));
         match (&mut *self, event) {
             (Self::Bound(link), Heard(Frame::ToCtx(message))) => {
                 out.push_back(LinkOutput::Deliver(Input::FromGen(*link, message)));
-            }
-            (Self::Greeting, Greeted { version }) => {
-                if let Some(model) = config.model.as_ref().filter(|_| version >= 2) {
-                    send(Frame::Model(model.clone()));
-                }
-                send(Frame::Welcome(config.rank_id));
-                *self = Self::Unbound { discovered: false };
             }
             // A gen that can use no back end must still be able to free ctx's blocks (R36). The
             // request core knows a decline's link by its id alone, so `streamed` is not used.

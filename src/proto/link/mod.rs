@@ -11,15 +11,17 @@ mod connections;
 mod dialler;
 mod io;
 mod listener;
+mod room;
 mod search;
 mod teams;
 #[cfg(test)]
 mod tests;
+mod users;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-pub use self::config::LinkConfig;
+pub use self::config::{LinkConfig, TICKS_PER_TIMEOUT};
 use self::connections::Connections;
 use self::io::LinkOutputs;
 pub use self::io::{Binding, Closure, HandshakeEvent, LinkId, LinkInput, LinkOutput};
@@ -59,6 +61,7 @@ impl LinkCore {
         if self.stopped {
             self.wind_down(out);
         }
+        self.make_room(out);
     }
 
     /// Fails with a link that must close.
@@ -82,10 +85,13 @@ impl LinkCore {
                 }
             }
             LinkInput::Close(link, error) => return Err((link, error)),
-            LinkInput::Tick { busy } => {
+            LinkInput::Ended { attempt, failed } => teams.ended(attempt, failed, connections, out),
+            LinkInput::Tick => {
                 teams.forget_unusable(connections, out);
-                connections.close_retired(&busy, out);
+                teams.expire(connections, out);
+                connections.tick(out);
             }
+            LinkInput::Shortage => self.relieve(out),
             LinkInput::Stop => *stopped = true,
         }
         Ok(())

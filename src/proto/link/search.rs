@@ -1,7 +1,7 @@
 //! One search for a ctx team: how far it has come, and who waits for it.
 
 use super::connections::Connections;
-use super::{LinkId, LinkOutput, LinkOutputs};
+use super::{LinkConfig, LinkId, LinkOutput, LinkOutputs};
 use crate::proto::{Attempt, CtxTeam, Decline, Input, RankId, ToCtx};
 use crate::wire::Frame;
 use crate::{Error, Result};
@@ -51,11 +51,35 @@ pub(super) struct Search {
     /// Those who came later. The network may have healed by then, so if this search fails they get
     /// another (R38).
     pub late: Waiters,
+    /// The ticks for which nothing has needed the team.
+    pub idle: u64,
+    /// The ticks for which a ctx of version 1 may still keep a decline from these links. A retry
+    /// over other links would not replace that decline, and would fail by it.
+    pub parked: u64,
+    /// The links whose ctx has been told InUse, and is owed Unused.
+    pub kept: Vec<LinkId>,
 }
 
 impl Search {
     pub fn has_waiters(&self) -> bool {
         !(self.early.is_empty() && self.late.is_empty())
+    }
+
+    /// The team's wire version, once its links are bound.
+    pub fn version(&self) -> Option<u16> {
+        Some(self.outcome.as_ref()?.as_ref().ok()?.version)
+    }
+
+    /// Notes that ctx may park a decline or a withdrawal of this rank's.
+    pub fn note_decline(&mut self, config: &LinkConfig) {
+        if self.version() < Some(2) {
+            self.parked = config.parking_ticks + 1;
+        }
+    }
+
+    /// Whether closing the links could harm no request, provided that they have no users.
+    pub fn is_settled(&self) -> bool {
+        !self.has_waiters() && (self.parked == 0 || self.version() != Some(1))
     }
 
     /// The first reason counts.
@@ -64,7 +88,7 @@ impl Search {
     }
 
     /// Answers the waiters, if the search has come far enough.
-    pub fn serve(&mut self, connections: &Connections, out: &mut LinkOutputs) {
+    pub fn serve(&mut self, config: &LinkConfig, connections: &Connections, out: &mut LinkOutputs) {
         // Even a failure waits for every rank's Welcome, so that its decline can reach them all.
         let Some(first) = self.first.filter(|_| !self.links.is_empty()) else { return };
         if self.links.contains(&None) {
@@ -78,6 +102,9 @@ impl Search {
                 let links = bound.into_iter().map(|it| it.0).collect();
                 Ok(CtxTeam { instance: first.instance, version, links })
             });
+        }
+        if !(self.early.declines.is_empty() && self.late.declines.is_empty()) {
+            self.note_decline(config);
         }
         // Declines go first, so that none overtakes the ask of a later receive (R37).
         self.early.send_declines(&self.links, out);

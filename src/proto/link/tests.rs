@@ -103,6 +103,35 @@ impl Rank {
         self.event(link, HandshakeEvent::Attached(Ok(true)))
     }
 
+    /// Links to a team of one at this address, for a receive that stays open.
+    fn link_to(&mut self, team: &str, attempt: u64, version: u16) -> LinkId {
+        let lookup =
+            self.step(LinkInput::Locate { attempt: Attempt(attempt), address: team.into() });
+        let Some(&LinkOutput::Connect(link, _)) = self.resolve(&lookup, &[PEER]).last() else {
+            panic!()
+        };
+        self.event(link, HandshakeEvent::Greeted { version });
+        self.hear(link, Frame::Welcome(RankId { instance: 9, rank: 0, size: 1 }));
+        self.hear(link, directory(&[PEER]));
+        self.commit(link);
+        link
+    }
+
+    fn end(&mut self, attempt: u64, failed: bool) -> Vec<LinkOutput> {
+        self.step(LinkInput::Ended { attempt: Attempt(attempt), failed })
+    }
+
+    /// How many ticks it takes until one does something, and what that one does.
+    fn tick_until_output(&mut self) -> Option<(u32, Vec<LinkOutput>)> {
+        (1..100).map(|ticks| (ticks, self.step(LinkInput::Tick))).find(|it| !it.1.is_empty())
+    }
+
+    fn accept_bound(&mut self, version: u16) -> LinkId {
+        let (link, _) = self.accept(version);
+        self.hear(link, Frame::Bind { rank: 0, layout: layout(), routes: Vec::new() });
+        link
+    }
+
     fn accept(&mut self, version: u16) -> (LinkId, Vec<LinkOutput>) {
         let link = self.0.accept(PEER.parse().unwrap(), &mut LinkOutputs::new());
         (link, self.event(link, HandshakeEvent::Greeted { version }))
@@ -130,6 +159,7 @@ fn only_allowed_addresses_are_dialled() {
             }
             None => {
                 assert!(failures(&outputs)[0].1.detail().contains("allowed_peers"));
+                rank.end(1, true);
                 assert!(outputs.len() == 1 && rank.0.is_empty());
             }
         }
@@ -191,6 +221,7 @@ fn a_frame_out_of_turn_ends_its_link_alone() {
         let lookup = decode.locate(1);
         let link = decode.greet(&lookup);
         let outputs = script.into_iter().map(|frame| decode.hear(link, frame)).last().unwrap();
+        decode.end(1, true);
         assert!(failures(&outputs)[0].1.cause() == Cause::Protocol && decode.0.is_empty());
     }
 }
@@ -208,7 +239,7 @@ fn the_ranks_that_were_reached_get_a_decline_although_another_was_not() {
 }
 
 #[test]
-fn a_retired_link_outlasts_its_flows_by_a_whole_tick() {
+fn a_retired_link_closes_with_its_last_user() {
     let mut decode = Rank::new(|_| {});
     let first = decode.contact(2);
     let lookup = decode.hear(first, directory(&["a:1", "b:1"]));
@@ -220,12 +251,107 @@ fn a_retired_link_outlasts_its_flows_by_a_whole_tick() {
     };
     let links = [first, second].map(|id| Link { id, streamed: true });
     assert_eq!((team.instance, team.version, &team.links[..]), (9, 2, &links[..]));
-    let mut tick = |busy: &[LinkId]| closure(&decode.step(LinkInput::Tick { busy: busy.into() }));
-    assert!((0..9).all(|_| tick(&[]).is_none()), "a healthy team keeps its idle links");
+    decode.locate(2);
     decode.step(LinkInput::Close(second, error!(PeerLost, "gone")));
-    let mut tick = |busy: &[LinkId]| closure(&decode.step(LinkInput::Tick { busy: busy.into() }));
-    assert_eq!([tick(&[first]), tick(&[first]), tick(&[])], [None; 3]);
-    assert_eq!(tick(&[]), Some((first, Cause::ShutDown)));
+    decode.locate(3);
+    assert_eq!(decode.hear(first, Frame::Vacate), [LinkOutput::Send(first, Frame::InUse)]);
+    assert_eq!(decode.tick_until_output(), None);
+    assert_eq!(decode.end(2, true), []);
+    assert_eq!(closure(&decode.end(1, false)), Some((first, Cause::ShutDown)));
+}
+
+#[test]
+fn a_link_expires_after_whole_idle_ticks_on_either_side() {
+    let expiring = || Rank::new(|config| config.idle_timeout = config.peer_timeout);
+    let mut decode = expiring();
+    let link = decode.link_to(TEAM, 1, 2);
+    assert_eq!(decode.tick_until_output(), None);
+    decode.end(1, false);
+    decode.step(LinkInput::Tick);
+    decode.locate(2);
+    decode.end(2, true);
+    let (ticks, outputs) = decode.tick_until_output().unwrap();
+    assert_eq!((ticks, closure(&outputs)), (5, Some((link, Cause::ShutDown))));
+    assert!(decode.0.is_empty());
+
+    let mut ctx = expiring();
+    let (_old, link) = (ctx.accept_bound(1), ctx.accept_bound(2));
+    let vacate = Some((5, vec![LinkOutput::Send(link, Frame::Vacate)]));
+    ctx.step(LinkInput::Tick);
+    ctx.hear(link, Frame::ToCtx(ToCtx::Decline(decline())));
+    assert_eq!(ctx.tick_until_output(), vacate);
+    ctx.hear(link, Frame::InUse);
+    assert_eq!(ctx.tick_until_output(), None);
+    ctx.hear(link, Frame::Unused);
+    assert_eq!(ctx.tick_until_output(), vacate);
+}
+
+#[test]
+fn a_version_1_link_stays_while_ctx_may_keep_its_decline() {
+    for declines in [false, true] {
+        let mut decode = Rank::new(|config| {
+            (config.idle_timeout, config.max_peers) = (config.peer_timeout / 4, 1);
+            config.kv_transfer_timeout = 2 * config.peer_timeout;
+        });
+        decode.link_to(TEAM, 1, 1);
+        decode.end(1, !declines);
+        if declines {
+            decode.step(LinkInput::Decline { address: TEAM.into(), decline: decline() });
+        }
+        let other = decode.step(LinkInput::Locate { attempt: Attempt(2), address: "b:1".into() });
+        assert_eq!(failures(&other)[0].1.cause(), Cause::Busy);
+        assert_eq!(decode.tick_until_output().unwrap().0, 10);
+    }
+}
+
+#[test]
+fn the_idlest_link_gives_way_first() {
+    let mut ctx = Rank::new(|config| config.max_peers = 4);
+    let [_old, recent, kept, silent] = [1, 2, 2, 2].map(|version| ctx.accept_bound(version));
+    let ask = |link| [LinkOutput::Send(link, Frame::Vacate)];
+    ctx.step(LinkInput::Tick);
+    ctx.hear(recent, Frame::ToCtx(ToCtx::Decline(decline())));
+    let (caller, outputs) = ctx.accept(2);
+    assert_eq!(outputs, ask(kept));
+    assert_eq!(ctx.hear(kept, Frame::InUse), ask(silent));
+    assert_eq!(ctx.tick_until_output(), Some((2, ask(recent).into())));
+    let outputs = ctx.hear(recent, Frame::Bye(error!(ShutDown, "idle")));
+    assert!(
+        matches!(outputs.last(), Some(&LinkOutput::Send(to, Frame::Welcome(_))) if to == caller)
+    );
+    let (last, outputs) = ctx.accept(2);
+    assert_eq!(closure(&outputs), Some((last, Cause::Busy)));
+}
+
+#[test]
+fn dialled_and_accepted_links_give_way_to_each_other() {
+    let mut rank = Rank::new(|config| config.max_peers = 1);
+    let dialled = rank.link_to(TEAM, 1, 2);
+    rank.end(1, false);
+    let (accepted, outputs) = rank.accept(2);
+    assert_eq!(closure(&outputs), Some((dialled, Cause::ShutDown)));
+    rank.hear(accepted, Frame::Bind { rank: 0, layout: layout(), routes: Vec::new() });
+    let lookup = rank.locate(2);
+    assert_eq!(rank.resolve(&lookup, &[PEER]), [LinkOutput::Send(accepted, Frame::Vacate)]);
+    let outputs = rank.hear(accepted, Frame::Bye(error!(ShutDown, "idle")));
+    assert!(matches!(outputs.last(), Some(LinkOutput::Connect(..))));
+}
+
+#[test]
+fn a_shortage_is_busy_and_not_incompatible_or_unreachable() {
+    let short = || error!(Busy, "too many open files");
+    let mut decode = Rank::new(|config| config.backends = vec![Backend::Ucx, Backend::Tcp]);
+    let link = decode.contact(1);
+    decode.hear(link, directory(&[PEER]));
+    decode.event(link, HandshakeEvent::Prepared(Ok(terms())));
+    decode.hear(link, Frame::Reject(short()));
+    let outputs = decode.event(link, HandshakeEvent::Prepared(Err(error!(Unavailable, "no"))));
+    assert_eq!(failures(&outputs)[0].1.cause(), Cause::Busy);
+
+    let mut decode = Rank::new(|_| {});
+    let [LinkOutput::Resolve { lookup, .. }] = decode.locate(1)[..] else { panic!() };
+    let outputs = decode.step(LinkInput::Resolved { lookup, result: Err(short()) });
+    assert_eq!(failures(&outputs), [(1, short())]);
 }
 
 #[test]

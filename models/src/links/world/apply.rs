@@ -42,6 +42,9 @@ impl LinkWorld {
             Call => {
                 let call = scenario.calls[self.calls];
                 self.calls += 1;
+                // A refused receive's decline may still be looking for room, hence the flag stays.
+                let open = &self.ranks[GEN].requests;
+                self.overlapped |= scenario.full.is_some() && open.rows() > 0;
                 return self.run(scenario, GEN, |turn| turn.call(call));
             }
             Submit { rank, id } => {
@@ -51,12 +54,14 @@ impl LinkWorld {
             }
             Resolve(lookup) | FailLookup(lookup) => {
                 let found = self.network.lookups.remove(&lookup).filter(|_| !disturbs);
-                let result = found.map(|it| vec![DEAD, it.address]).ok_or("no such name".into());
+                let result = found
+                    .map(|it| vec![DEAD, it.address])
+                    .ok_or(Error::new(Cause::Unreachable, "no"));
                 LinkInput::Resolved { lookup, result }
             }
             Connect(link) if self.wire(link).target.address != DEAD => {
                 self.accept(scenario, link);
-                LinkInput::Handshake(link, HandshakeEvent::Greeted { version: 2 })
+                LinkInput::Handshake(link, HandshakeEvent::Greeted { version: scenario.version })
             }
             Connect(link) | FailDial(link) => read(link, None),
             CtxReads(link) => {
@@ -67,9 +72,11 @@ impl LinkWorld {
                 return Vec::new();
             }
             GenReads(link) => read(link, self.wire(link).to_gen.frames.pop_front()),
-            Tick => {
+            Tick { rank: GEN } => LinkInput::Tick,
+            Tick { rank } => {
                 self.ticked = true;
-                self.ranks[GEN].tick()
+                self.run(scenario, rank, |turn| turn.link(LinkInput::Tick));
+                return Vec::new();
             }
             Expire { rank, timer } => {
                 let events = self.run(scenario, rank, |turn| turn.request(Input::Expired(timer)));
@@ -183,7 +190,7 @@ impl LinkWorld {
                 wire.to_ctx.ended = true;
             }
             RankEvent::Broke(property) => self.require(false, property),
-            RankEvent::Answered(..) | RankEvent::Interrupted | RankEvent::Finished(..) => {}
+            RankEvent::Answered(..) | RankEvent::Interrupted { .. } | RankEvent::Finished(..) => {}
         }
     }
 
@@ -204,6 +211,9 @@ impl LinkWorld {
                     wire.to_ctx.abandon();
                     wire.to_gen.ended = true;
                 }
+            }
+            RankEvent::Interrupted { .. } => {
+                self.require(!self.must_complete, LinkProperty::KeptWhileNeeded)
             }
             RankEvent::Broke(property) => self.require(false, property),
             _ => {}

@@ -21,7 +21,7 @@ impl LinkWorld {
     }
 
     fn note(&mut self, shows: bool, case: LinkCase) {
-        self.shown |= u16::from(shows) << case as u8;
+        self.shown |= u32::from(shows) << case as u8;
     }
 
     /// The lookup or dial that an action of gen's concerns.
@@ -50,7 +50,7 @@ impl LinkWorld {
         action: LinkAction,
         events: &[RankEvent],
     ) {
-        let (target, ticked) = (before.target(action), action == LinkAction::Tick);
+        let (target, ticked) = (before.target(action), action == LinkAction::Tick { rank: GEN });
         let mut search_failed = false;
         for event in events {
             match event {
@@ -58,9 +58,12 @@ impl LinkWorld {
                     let right = self.is_one_team(team) && !scenario.other_model;
                     self.require(right, LinkProperty::RightTeam);
                 }
-                // An incompatible team is the peer's answer, and a stop fails everything.
+                // An incompatible team is the peer's answer, room is judged below, and a stop fails everything.
                 RankEvent::Answered(attempt, Err(error)) => {
-                    let shared = matches!(error.cause(), Cause::Incompatible | Cause::ShutDown);
+                    let shared = matches!(
+                        error.cause(),
+                        Cause::Incompatible | Cause::ShutDown | Cause::Busy
+                    );
                     let own = target.is_some_and(|target| target.waiting.contains(attempt));
                     self.require(shared || own, LinkProperty::OwnDial);
                     self.note(error.detail().contains("has restarted"), LinkCase::MixedInstances);
@@ -71,10 +74,29 @@ impl LinkWorld {
                     self.note(search_failed && !waiting.is_empty(), LinkCase::SecondSearch);
                     self.note(target.is_some_and(|it| it.address == DEAD), LinkCase::NextAddress);
                 }
-                RankEvent::Interrupted => self.require(!ticked, LinkProperty::KeptWhileNeeded),
-                RankEvent::Closed(_) => self.note(ticked, LinkCase::Reaped),
+                RankEvent::Interrupted { by_choice } => {
+                    self.require(!by_choice && !self.must_complete, LinkProperty::KeptWhileNeeded);
+                }
+                RankEvent::Closed(link) => {
+                    let heard =
+                        before.network.wires.get(link).and_then(|it| it.to_gen.frames.front());
+                    let asked =
+                        action == LinkAction::GenReads(*link) && heard == Some(&Frame::Vacate);
+                    self.note(ticked, LinkCase::Reaped);
+                    self.note(asked, LinkCase::Vacated);
+                }
+                RankEvent::Send(_, Frame::InUse) => self.note(true, LinkCase::Crossed),
+                RankEvent::Finished(Err(Cause::Busy)) => {
+                    self.require(self.overlapped, LinkProperty::GivesWay);
+                    self.note(true, LinkCase::Refused);
+                    // Its decline may find no room either.
+                    self.undisturbed = false;
+                }
                 RankEvent::Finished(Ok(())) => {
-                    let lost_one = self.ranks[GEN].ends.len() < scenario.ctx_ranks as usize;
+                    let ends = &before.ranks[GEN].ends;
+                    let lost_one = ends.len() < scenario.ctx_ranks as usize;
+                    // The first lookup and the first link have the first two numbers.
+                    self.note(self.must_complete && !ends.contains_key(&1), LinkCase::Redialled);
                     self.note(true, LinkCase::Completed);
                     self.note(lost_one, LinkCase::Outlived);
                     self.note(self.instance > 1, LinkCase::Recovered);
@@ -88,6 +110,10 @@ impl LinkWorld {
         }
         let few = self.network.wires.values().all(|wire| wire.sent < MAX_FRAMES);
         self.require(few, LinkProperty::Finite);
+        let within_limit = self.ranks.iter().all(|rank| {
+            rank.ends.values().filter(|end| **end != LinkEnd::Bare).count() <= rank.max_peers
+        });
+        self.require(within_limit, LinkProperty::GivesWay);
         self.note_frame(before, action);
     }
 
@@ -123,7 +149,7 @@ impl LinkWorld {
         let receiving = decode.requests.open_requests().len() > 0;
         self.require(!(self.must_complete && receiving), LinkProperty::Completes);
         let still_sent = |call: &GenCall| match *call {
-            GenCall::Receive(id) | GenCall::Decline(id) => {
+            GenCall::Receive(id) | GenCall::ReceiveElsewhere(id) | GenCall::Decline(id) => {
                 ctx.iter().any(|rank| rank.requests.attempt(Side::Ctx, id).is_some())
             }
             GenCall::Hold(_) => false,
@@ -135,7 +161,9 @@ impl LinkWorld {
         }
         // Either the whole team is linked, or nothing is.
         let linked = !decode.ends.is_empty();
-        let may_link = decode.requests.stopped().is_none() && !scenario.other_model;
+        let expires =
+            scenario.expiring.is_some_and(|side| side == Side::Gen || scenario.version >= 2);
+        let may_link = decode.requests.stopped().is_none() && !scenario.other_model && !expires;
         let tidy = self.ranks.iter().enumerate().all(|(index, rank)| {
             let links = usize::from(linked) * if index == GEN { ctx.len() } else { 1 };
             let bound = rank.ends.values().filter(|end| matches!(end, LinkEnd::Bound(_))).count();

@@ -8,7 +8,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash, Hasher};
 use std::ops::Deref;
 use std::sync::Arc;
 
-use kvferry::internals::proto::link::LinkId;
+use kvferry::internals::proto::link::{LinkId, LinkInput};
 use kvferry::internals::proto::{Attempt, Interest, RankId, Timer};
 use kvferry::{RequestId, Side};
 
@@ -58,7 +58,9 @@ pub enum LinkAction {
     /// The next frame arrives, or the end of the stream.
     CtxReads(LinkId),
     GenReads(LinkId),
-    Tick,
+    Tick {
+        rank: usize,
+    },
     Expire {
         rank: usize,
         timer: Timer,
@@ -87,12 +89,14 @@ pub struct LinkWorld {
     must_complete: bool,
     /// No network fault or restart has happened, and no timer has fired.
     undisturbed: bool,
-    /// A tick has passed since the network was last quiet. The next waits for that, which assumes
-    /// that a frame's round trip takes less than a tick.
+    /// Gen has had two requests open at once, so one may have found no room.
+    overlapped: bool,
+    /// Ctx has ticked since the network was last quiet. Its next tick waits for that, which assumes
+    /// that gen answers Vacate within a tick.
     ticked: bool,
     pub(super) broken: Option<LinkProperty>,
     /// The hard cases that the last action showed, a bit each.
-    pub(super) shown: u16,
+    pub(super) shown: u32,
 }
 
 impl LinkWorld {
@@ -108,6 +112,7 @@ impl LinkWorld {
             budget: scenario.budget,
             must_complete: conditions.contains(&Condition::Works) && !scenario.other_model,
             undisturbed: true,
+            overlapped: false,
             ticked: false,
             broken: None,
             shown: 0,
@@ -149,10 +154,10 @@ impl LinkWorld {
             actions.extend(wire.to_ctx.is_readable().then_some(LinkAction::CtxReads(link)));
             actions.extend(wire.to_gen.is_readable().then_some(LinkAction::GenReads(link)));
         }
-        if !self.ticked {
-            let mut links = decode.links.clone();
-            links.step(decode.tick(), &mut Default::default());
-            actions.extend((links != decode.links).then_some(LinkAction::Tick));
+        for (rank, it) in self.ranks.iter().enumerate().filter(|it| it.0 == GEN || !self.ticked) {
+            let mut links = it.links.clone();
+            links.step(LinkInput::Tick, &mut Default::default());
+            actions.extend((links != it.links).then_some(LinkAction::Tick { rank }));
         }
     }
 

@@ -3,13 +3,16 @@
 //! A *search* for a team dials the ticket's address, learns the directory there, and dials the
 //! other ranks. It fails as a whole when any of its links does, and the next request starts anew.
 
-use std::collections::{BTreeMap, VecDeque};
+mod idle;
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use super::connections::Connections;
 use super::dialler::Milestone;
 use super::search::{Search, Waiter, Waiters};
+use super::users::Users;
 use super::{Binding, Closure, LinkConfig, LinkId, LinkOutput, LinkOutputs};
 use crate::error::{ensure, error, printable};
 use crate::layout::{Layout, route};
@@ -35,6 +38,9 @@ pub(super) struct Teams {
     searches: BTreeMap<Arc<str>, Search>,
     /// By the number of the lookup or the link that each has come to.
     dials: BTreeMap<u64, Dial>,
+    /// The dials that wait for room.
+    queued: BTreeSet<u64>,
+    users: Users,
 }
 
 fn unreachable(team: &str, why: impl std::fmt::Display) -> Error {
@@ -43,11 +49,12 @@ fn unreachable(team: &str, why: impl std::fmt::Display) -> Error {
 
 impl Teams {
     pub fn new(config: Arc<LinkConfig>) -> Self {
-        Self { config, searches: BTreeMap::new(), dials: BTreeMap::new() }
+        let (searches, dials, queued, users) = Default::default();
+        Self { config, searches, dials, queued, users }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.searches.is_empty() && self.dials.is_empty()
+        self.searches.is_empty() && self.dials.is_empty() && self.users.is_empty()
     }
 
     pub fn uses(&self, link: LinkId) -> bool {
@@ -62,6 +69,9 @@ impl Teams {
         out: &mut LinkOutputs,
     ) {
         let LinkConfig { max_declines, max_peers, .. } = *self.config;
+        if let Waiter::Locate(attempt) = waiter {
+            self.users.add(attempt, &team);
+        }
         let join = |waiters: &mut Waiters| match waiter {
             Waiter::Locate(attempt) => waiters.attempts.push(attempt),
             // Past the limit, ctx's deadline frees the blocks instead.
@@ -70,11 +80,12 @@ impl Teams {
         };
         if let Some(search) = self.searches.get_mut(&team) {
             join(&mut search.late);
-            return search.serve(connections, out);
+            search.idle = 0;
+            return search.serve(&self.config, connections, out);
         }
         let mut waiters = Waiters::default();
         join(&mut waiters);
-        if self.searches.len() < max_peers {
+        if self.searches.len() < max_peers || self.close_idlest(connections, out) {
             self.begin(team, waiters, connections, out);
         } else {
             let error = error!(Busy, "no room for more than {max_peers} teams (max_peers)");
@@ -109,33 +120,55 @@ impl Teams {
     pub fn resolved(
         &mut self,
         lookup: u64,
-        result: Result<Vec<SocketAddr>, String>,
+        result: Result<Vec<SocketAddr>>,
         connections: &mut Connections,
         out: &mut LinkOutputs,
     ) {
         let Some(mut dial) = self.dials.remove(&lookup) else { return };
-        let why = match result.as_deref() {
-            Ok([]) => "no address".into(),
-            Ok([first, ..]) => format!("{first} is outside allowed_peers"),
-            Err(why) => why.clone(),
+        let if_none = match result.as_deref() {
+            Ok([]) => unreachable(&dial.team, "no address"),
+            Ok([first, ..]) => unreachable(&dial.team, format!("{first} is outside allowed_peers")),
+            Err(why) if why.cause() == Cause::Busy => why.clone(),
+            Err(why) => unreachable(&dial.team, why.detail()),
         };
         dial.untried = result.into_iter().flatten().filter(|it| self.config.may_dial(it)).collect();
-        let if_none = unreachable(&dial.team, why);
-        self.dial_next(dial, if_none, connections, out);
+        self.dial_next(lookup, dial, &if_none, connections, out);
     }
 
-    /// Connects to the next address. With none left, the search fails with `error`.
+    /// Queues a dial for its next address. With none left, the search fails with `error`.
     fn dial_next(
         &mut self,
-        mut dial: Dial,
-        error: Error,
+        number: u64,
+        dial: Dial,
+        error: &Error,
         connections: &mut Connections,
         out: &mut LinkOutputs,
     ) {
-        let next = dial.untried.pop_front().ok_or(error);
-        match next.and_then(|address| connections.dial(address, out)) {
-            Ok(link) => drop(self.dials.insert(link, dial)),
-            Err(error) => self.give_up(&dial.team, &error, connections, out),
+        if dial.untried.is_empty() {
+            return self.give_up(&dial.team, error, connections, out);
+        }
+        self.dials.insert(number, dial);
+        self.queued.insert(number);
+    }
+
+    pub fn queued(&self) -> usize {
+        self.queued.len()
+    }
+
+    /// Connects for the dial that has waited longest. Says whether there was one.
+    pub fn dial_queued(&mut self, connections: &mut Connections, out: &mut LinkOutputs) -> bool {
+        let first = self.queued.pop_first().and_then(|number| self.dials.remove(&number));
+        let Some(mut dial) = first else { return false };
+        if let Some(address) = dial.untried.pop_front() {
+            self.dials.insert(connections.dial(address, out), dial);
+        }
+        true
+    }
+
+    /// Fails the search whose dial came last.
+    pub fn refuse_queued(&mut self, connections: &mut Connections, out: &mut LinkOutputs) {
+        if let Some(dial) = self.queued.pop_last().and_then(|number| self.dials.remove(&number)) {
+            self.give_up(&dial.team, &connections.no_room(), connections, out);
         }
     }
 
@@ -147,6 +180,10 @@ impl Teams {
         connections: &mut Connections,
         out: &mut LinkOutputs,
     ) -> Result<()> {
+        if matches!(milestone, Milestone::Unwanted) {
+            self.vacate(link, connections, out);
+            return Ok(());
+        }
         let Some(dial) = self.dials.get_mut(&link) else { return Ok(()) };
         let Some(search) = self.searches.get_mut(&dial.team) else { return Ok(()) };
         let (team, mut others) = (dial.team.clone(), Vec::new());
@@ -173,7 +210,9 @@ impl Teams {
                 let fits = |it: &RankId| it.rank < it.size && it.size as usize == members.len();
                 let misfit = || error!(Protocol, "a directory that does not fit its sender");
                 let own_rank = search.first.filter(fits).ok_or_else(misfit)?.rank as usize;
-                connections.check_room(members.len() - 1)?;
+                if members.len() > self.config.max_peers {
+                    return Err(connections.no_room());
+                }
                 search.links = vec![None; members.len()];
                 search.links[own_rank] = Some(link);
                 let routed = bindings(&self.config, &members);
@@ -186,16 +225,17 @@ impl Teams {
                 }));
                 *dial = others.remove(own_rank).1;
             }
-            Milestone::Bound => {}
+            Milestone::Bound | Milestone::Unwanted => {}
             Milestone::NoBackend(error) => search.mark_unusable(error),
         }
         // Before Bind, which ends the link if the peer's wire version cannot express the layout.
-        search.serve(connections, out);
+        search.serve(&self.config, connections, out);
         if let Some(binding) = dial.binding.take().filter(|_| search.outcome.is_none()) {
             connections.bind(link, binding, out);
-            search.serve(connections, out);
+            search.serve(&self.config, connections, out);
         }
         others.into_iter().for_each(|(name, dial)| self.look_up(name, dial, connections, out));
+        self.announce_if_idle(&team, out);
         Ok(())
     }
 
@@ -212,7 +252,7 @@ impl Teams {
             search.links.iter_mut().for_each(|it| *it = it.filter(|&id| id != link));
         }
         if !greeted && error.cause() == Cause::Unreachable {
-            self.dial_next(dial, error, connections, out);
+            self.dial_next(link, dial, &error, connections, out);
         } else {
             self.give_up(&dial.team, &error, connections, out);
         }
@@ -230,12 +270,12 @@ impl Teams {
         // The ranks that were reached can free their blocks, and a voting team follows them.
         search.early.send_declines(&search.links, out);
         search.early.fail_attempts(error, out);
-        for (link, _) in self.dials.extract_if(.., |_, dial| dial.team == *team) {
-            if matches!(search.outcome, Some(Ok(_))) {
-                connections.retire(link);
-            } else {
-                connections.close_unneeded(link, out);
-            }
+        let dials = self.dials.extract_if(.., |_, dial| dial.team == *team);
+        let links: Vec<_> = dials.map(|it| it.0).filter(|it| !self.queued.remove(it)).collect();
+        if matches!(search.outcome, Some(Ok(_))) && self.users.need(team) {
+            self.users.retire(team, links);
+        } else {
+            links.into_iter().for_each(|link| connections.close_unneeded(link, out));
         }
         if !search.late.is_empty() {
             self.begin(team.clone(), search.late, connections, out);
