@@ -209,7 +209,7 @@ impl Dice<'_> {
     }
 
     pub fn frame(&mut self) -> Option<Frame> {
-        Some(match self.within(0..=18) {
+        Some(match self.within(0..=19) {
             0 => Frame::Hello {
                 magic: if self.rarely() { self.any() } else { *b"KVFY" },
                 oldest: self.number(1..=2) as u16,
@@ -246,7 +246,8 @@ impl Dice<'_> {
                 bytes: self.wide(0..=9),
             },
             17 => Frame::Gather(self.list(0..=3, |dice| dice.list(0..=3, Self::any))),
-            _ => Frame::Model(self.text()),
+            18 => Frame::Model(self.text()),
+            _ => self.pick(&[Frame::Vacate, Frame::InUse, Frame::Unused]),
         })
     }
 }

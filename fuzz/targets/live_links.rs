@@ -56,6 +56,7 @@ struct Connection {
     /// Who the peer says that it is, and the model that it names.
     identity: Option<RankId>,
     model: Option<String>,
+    welcomed: bool,
     attached: bool,
     bound: bool,
 }
@@ -68,6 +69,8 @@ struct Rank {
     attempts: u64,
     /// The receives that wait for a team.
     locating: BTreeSet<Attempt>,
+    /// The receives that have not ended.
+    open: Vec<Attempt>,
     stopped: bool,
 }
 
@@ -84,12 +87,13 @@ impl Rank {
         config.model = Some(MODEL.into());
         config.allowed_peers = Some(vec!["192.0.2.0/24".into()]);
         (config.max_peers, config.max_half_open) = (MAX_PEERS, MAX_HALF_OPEN);
+        config.idle_timeout = config.peer_timeout / 4;
         let members = vec![Member { address: "own:1".into(), layout: layout.clone() }];
         let rank_id = RankId { instance: 0, rank: 0, size: 1 };
         let core =
             LinkCore::new(LinkConfig::new(rank_id, layout.clone(), members, &config).unwrap(), 0);
-        let (connections, lookups, attempts, locating, stopped) = Default::default();
-        Self { core, layout, connections, lookups, attempts, locating, stopped }
+        let (connections, lookups, attempts, locating, open, stopped) = Default::default();
+        Self { core, layout, connections, lookups, attempts, locating, open, stopped }
     }
 
     fn act(&mut self, dice: &mut Dice) {
@@ -99,6 +103,7 @@ impl Rank {
             0 => {
                 self.attempts += 1;
                 self.locating.insert(Attempt(self.attempts));
+                self.open.push(Attempt(self.attempts));
                 LinkInput::Locate { attempt: Attempt(self.attempts), address: address(dice) }
             }
             1 => LinkInput::Decline { address: address(dice), decline: dice.decline() },
@@ -113,7 +118,12 @@ impl Rank {
                 self.stopped = true;
                 LinkInput::Stop
             }
-            4 => LinkInput::Tick { busy: links.into_iter().filter(|_| dice.any()).collect() },
+            4 if dice.rarely() => LinkInput::Shortage,
+            4 if !self.open.is_empty() && dice.any() => {
+                let place = dice.within(0..=self.open.len() as u32 - 1) as usize;
+                LinkInput::Ended { attempt: self.open.remove(place), failed: dice.any() }
+            }
+            4 => LinkInput::Tick,
             5 if !links.is_empty() => {
                 let link = dice.pick(&links);
                 return dice.frame().into_iter().for_each(|frame| self.hear(link, frame));
@@ -124,7 +134,7 @@ impl Rank {
                     SocketAddr::from((if dice.rarely() { FORBIDDEN } else { ALLOWED }, 1))
                 };
                 let result =
-                    if dice.rarely() { Err(dice.text()) } else { Ok(dice.list(1..=2, found)) };
+                    if dice.rarely() { Err(dice.error()) } else { Ok(dice.list(1..=2, found)) };
                 LinkInput::Resolved { lookup: self.lookups.remove(place), result }
             }
             _ if !links.is_empty() => return self.play_along(dice.pick(&links), dice),
@@ -177,6 +187,10 @@ impl Rank {
             Awaited::Answer if dice.any() => Frame::Reject(dice.error()),
             Awaited::Answer => Frame::Accept(dice.terms()),
             Awaited::Commit if dice.any() => Frame::Commit { why: dice.text() },
+            _ if connection.bound && dice.rarely() => match connection.dialled {
+                true => Frame::Vacate,
+                false => dice.pick(&[Frame::InUse, Frame::Unused]),
+            },
             _ if connection.dialled => Frame::ToGen(dice.for_gen()),
             _ if connection.bound || dice.rarely() => Frame::ToCtx(dice.for_ctx()),
             _ => Frame::Propose {
@@ -242,7 +256,7 @@ impl Rank {
             }
         }
         assert!(lost.is_empty(), "the requests are not told of a lost link");
-        let strangers = self.connections.values().filter(|it| !it.dialled && it.version.is_none());
+        let strangers = self.connections.values().filter(|it| !it.dialled && !it.welcomed);
         let strangers = strangers.count();
         assert!(strangers <= MAX_HALF_OPEN && self.connections.len() - strangers <= MAX_PEERS);
     }
@@ -276,6 +290,8 @@ impl Rank {
                 self.step(LinkInput::Resolved { lookup, result: Ok(Vec::new()) });
             } else if let Some(&link) = self.connections.keys().next() {
                 self.step(LinkInput::Close(link, error()));
+            } else if let Some(attempt) = self.open.pop() {
+                self.step(LinkInput::Ended { attempt, failed: true });
             } else {
                 return assert!(self.core.is_empty() && self.locating.is_empty());
             }
@@ -288,6 +304,7 @@ impl Connection {
         if !matches!(frame, Frame::Bye(_)) {
             carry(self.version.expect("a frame before the greeting"), frame).unwrap();
         }
+        self.welcomed |= matches!(frame, Frame::Welcome(_));
         self.awaited = match frame {
             Frame::Welcome(_) => Awaited::Bind,
             Frame::Discover => Awaited::Directory,

@@ -42,6 +42,9 @@ fn check_version_1(frame: &Frame) {
     let carried = carry(1, frame).map_err(|error| error.cause());
     let expected = match frame.clone() {
         Frame::Model(_)
+        | Frame::Vacate
+        | Frame::InUse
+        | Frame::Unused
         | Frame::ToCtx(ToCtx::Confirm { .. } | ToCtx::Hold { .. } | ToCtx::Release { .. }) => None,
         Frame::ToGen(ToGen::Offer(it)) if !it.updates.is_empty() || it.send_tokens.is_some() => {
             None
