@@ -1,8 +1,12 @@
-"""Measures what Python adds to a submission of 256 blocks. It needs a release build, and cargo."""
+"""Measures what Python adds to a submission of 256 blocks, and what an idle poll costs.
+
+It needs a release build, and cargo.
+"""
 
 import os
 import subprocess
 import time
+import timeit
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -44,6 +48,14 @@ def in_python() -> list[float]:
     return [median(sends) * 1e6, median(receives) * 1e6]
 
 
+def idle_poll() -> float:
+    with start(np.zeros((LAYERS, 2, BLOCKS, BLOCK_TOKENS, 8), np.uint8)) as ctx:
+        for id in range(ROUNDS):
+            ctx.respond_and_send_async(id, BLOCK_TOKENS, [0])
+        seconds = timeit.repeat(ctx.check_context_transfer_status, number=ROUNDS, repeat=101)
+    return median(seconds) / ROUNDS * 1e6
+
+
 def in_rust() -> list[float]:
     command = ["cargo", "run", "--quiet", "--release", "--example", "submit", "--"]
     printed = subprocess.check_output(
@@ -57,3 +69,4 @@ def in_rust() -> list[float]:
 if __name__ == "__main__":
     for name, rust, python in zip(("send", "receive"), in_rust(), in_python(), strict=True):
         print(f"{name:8} Rust {rust:5.1f} us, Python {python:5.1f} us: {python - rust:+.1f} us")
+    print(f"An idle poll with {ROUNDS} requests open: {idle_poll():.1f} us")

@@ -3,6 +3,8 @@
 import asyncio
 import itertools
 import weakref
+from collections.abc import Generator
+from typing import Any
 
 from . import _native
 
@@ -26,8 +28,8 @@ _BY_LOOP: weakref.WeakValueDictionary[asyncio.AbstractEventLoop, _Sleepers]
 _BY_LOOP = weakref.WeakValueDictionary()
 
 
-async def ended(request: _native.Request) -> None:
-    """Returns once the request has its final state."""
+def ended(request: _native.Request) -> Generator[Any, None, None]:
+    """Suspends a task until the request has its final state."""
     loop = asyncio.get_running_loop()
     if (sleepers := _BY_LOOP.get(loop)) is None:
         sleepers = _BY_LOOP[loop] = _Sleepers(loop)
@@ -35,6 +37,6 @@ async def ended(request: _native.Request) -> None:
     if request.watch(sleepers.notifier, token):
         sleepers.futures[token] = loop.create_future()
         try:
-            await sleepers.futures[token]
+            yield from sleepers.futures[token]
         finally:
             del sleepers.futures[token]

@@ -82,16 +82,16 @@ class _Waitable(_Handle[Done]):
         taken = _native.Receipts()
         try:
             self._claim(taken)
-            try:
-                yield from _asyncio.ended(self._request).__await__()
-            except BaseException:
-                self._request.cancel()
-                raise
+            yield from _asyncio.ended(self._request)
             outcome = build_outcome(self._request.outcome(taken))
             if not isinstance(outcome, Error):
                 return cast("Done", outcome)
+        except UsageError:
+            # The request is another waiter's, and must not be cancelled.
+            raise
         except BaseException:
             taken.hand_back()
+            self._request.cancel()
             raise
         try:
             raise outcome

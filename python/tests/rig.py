@@ -12,6 +12,10 @@ AXES = "layer role block head token element"
 LONG = 60
 
 
+def tcp(**settings):
+    return kvferry.Config(backends=["tcp"], **settings)
+
+
 class Rank(kvferry.Transceiver):
     """2 layers and 16 blocks of 4 tokens. Random with a seed, or else zero."""
 

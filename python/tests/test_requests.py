@@ -145,7 +145,18 @@ def test_a_refused_send_names_its_fault_and_holds_nothing(ctx, changes, error, w
 
 @pytest.mark.parametrize(
     "setting",
-    [{"peer_timeout": -1}, {"max_peers": -1}, {"gpu_share": 2}, {"secret": b"x"}, {"backends": []}],
+    [
+        {"peer_timeout": -1},
+        {"max_peers": -1},
+        {"gpu_share": 2},
+        {"secret": b"x"},
+        {"backends": []},
+        {"advertise": "0.0.0.0"},
+        {"allowed_peers": ["nonsense"]},
+        {"model": ""},
+        {"max_hold_time": 0},
+        {"max_holds": -1},
+    ],
     ids=str,
 )
 def test_a_bad_setting_is_named(setting):
@@ -219,3 +230,16 @@ def test_cancelling_a_task_cancels_its_request(ctx):
     with pytest.raises(kvferry.Cancelled):
         asyncio.run(wait(LONG))
     assert ctx.held() == 0
+
+
+def test_a_second_waiter_is_refused_and_cancels_nothing(ctx, gen):
+    async def main():
+        sending = ctx.respond_and_send_async(1, 4, [0])
+        first = asyncio.ensure_future(sending)
+        await asyncio.sleep(0)
+        with pytest.raises(kvferry.UsageError):
+            await sending
+        await gen.request_and_receive_async(sending.ticket, 4, [0])
+        return await first
+
+    assert asyncio.run(main()).id == 1

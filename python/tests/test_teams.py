@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import kvferry
-from rig import LONG, TCP, Rank, together
+from rig import LONG, TCP, Rank, eventually, tcp, together
 
 
 class Threads(kvferry.AllGather):
@@ -102,3 +102,42 @@ def test_a_team_serves_one_transceiver():
     team = kvferry.Rendezvous().accept(1)
     with Rank(team=team), pytest.raises(kvferry.InvalidInput, match="another transceiver"):
         Rank(team=team)
+
+
+@pytest.mark.parametrize("differs", ["ticket", "length"])
+def test_ranks_that_were_given_different_requests_fail_and_say_so(ctx, team, differs):
+    def receive(rank, ticket, tokens):
+        with pytest.raises(kvferry.Incompatible, match="disagree on ticket or length"):
+            rank.request_and_receive_sync(ticket, tokens, [0], prefix=True)
+
+    with Rank(2) as other:
+        first, second = (it.respond_and_send_async(7, 4, [0]).ticket for it in (ctx, other))
+        theirs = (second, 4) if differs == "ticket" else (first, 3)
+        together(lambda: receive(team[0], first, 4), lambda: receive(team[1], *theirs))
+
+
+@pytest.mark.parametrize(("first", "expected"), [((), (42,)), ((7,), (7,))])
+def test_gen_gets_the_first_aux_that_is_not_empty(team, gen, caplog, first, expected):
+    def warned(id):
+        return any(f"id={id} " in it and "different aux" in it for it in caplog.messages)
+
+    for id, lowest in [(1, first), (2, [9])]:
+        for rank, tokens in zip(team, [lowest, [42]], strict=True):
+            ticket = rank.respond_and_send_async(id, 4, [0], aux=kvferry.Aux(tokens)).ticket
+        received = gen.request_and_receive_sync(ticket, 4, [0])
+        assert received.aux.first_tokens == (expected if id == 1 else (9,))
+    # Records keep their order, so the second request's warning shows that the first's has had time.
+    eventually(lambda: warned(2))
+    assert warned(1) == bool(first)
+
+
+def test_shutdown_does_not_wait_for_an_all_gather_that_only_close_can_end(ctx):
+    gathers = in_python()
+    first, second = start(gathers, tcp(agreement_timeout=100 * LONG))
+    with second:
+        first.request_and_receive_async(ctx.ticket(1), 4, [0]).wait_timeout(0)
+        eventually(lambda: gathers[0].barrier.n_waiting)
+        stopping = threading.Thread(target=first.shutdown, daemon=True)
+        stopping.start()
+        eventually(lambda: not stopping.is_alive())
+        assert isinstance(first.check_gen_transfer_status().failed[1], kvferry.ShutDown)
