@@ -2,6 +2,7 @@
 
 import random
 from functools import partial
+from itertools import pairwise
 
 import pytest
 import torch
@@ -46,7 +47,7 @@ def conv_order(monkeypatch):
     return choose
 
 
-@pytest.mark.parametrize("ours, theirs", zip(LAYOUTS, LAYOUTS[1:] + LAYOUTS[:1], strict=True))
+@pytest.mark.parametrize("ours, theirs", list(pairwise([*LAYOUTS, LAYOUTS[0]])))
 def test_every_layout_with_unequal_shards_and_blocks(start, ours, theirs):
     hand_over(start(tp=2, pp=2, layout=ours), start(tp=4, layout=theirs, block_size=32))
 

@@ -30,7 +30,7 @@ def started(tmp_path_factory):
         flags = f"--max-num-seqs 1 --max-model-len 8192 --kv-cache-memory-bytes {64 << 20}"
         connectors = dict(
             prefill=kvferry("kv_producer", kv_transfer_timeout=DEADLINE),
-            strict=kvferry("kv_consumer", "fail"),
+            strict=kvferry("kv_consumer", "fail", peer_timeout=600),
             lenient=kvferry("kv_consumer", "recompute"),
         )
         servers = [
@@ -118,13 +118,16 @@ def test_a_request_that_decode_rejects_frees_prefill(servers):
         assert decode.post(prompt, 10**6, params).status_code == 400
 
 
-def test_a_client_that_leaves_during_the_load(servers):
+def test_decode_serves_others_during_a_stalled_load_whose_client_then_leaves(servers):
     _, prefill, decode, _ = servers
     params = prefill.prefill(prompt := fresh())
     prefill.signal(signal.SIGSTOP)
     try:
         with decode.post(prompt, 2, params, stream=True):
             until(lambda: decode.metric("kv_cache_usage_perc"), "the load has blocks")
+            lost = ended(decode, "peer_lost")
+            decode.complete(fresh(), 2)
+            assert ended(decode, "peer_lost") == lost
         decode.until_empty()
     finally:
         prefill.signal(signal.SIGCONT)

@@ -7,6 +7,7 @@ import socket
 import time
 
 import pytest
+import torch
 from vllm.lora.request import LoRARequest
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.engine import FinishReason
@@ -168,6 +169,16 @@ def test_preemption_on_both_sides(start, model, overlapped):
     assert all(any(it.num_preemptions for it in side) for side in (requests[:6], requests[6:]))
 
 
+@pytest.mark.parametrize("role", ["kv_producer", "kv_consumer"])
+def test_both_sides_may_have_the_same_role(start, role):
+    terms = dict(connector=kvferry(role, kv_transfer_timeout=600), async_scheduling=True)
+    p, d = start(**terms), start(**terms)
+    name = d.add(prompt := fresh(), prefill(p, prompt))
+    run(p, d)
+    assert_loaded(d, name)
+    assert p.scheduler.requires_kv_delivery
+
+
 @pytest.mark.parametrize("samples_on_prefill", [1, 3])
 def test_the_samples_of_one_request_share_one_send(start, samples_on_prefill):
     p, d = start(HYBRID, max_num_seqs=2), start(HYBRID, tp=2, max_num_seqs=1)
@@ -284,6 +295,16 @@ def test_the_cache_of_another_prompt_is_refused_and_freed(start, policy, differe
     run(p, d)
     assert_policy_applied(d, name, prompt)
     assert "another prompt or LoRA adapter" in caplog.text
+
+
+@pytest.mark.parametrize("model", [None, HYBRID])
+def test_prompt_embeddings_are_loaded_only_from_their_own_cache(start, model):
+    p, d = start(model), start(model)
+    ours, theirs = torch.randn(2, 50, 8)
+    loaded, refused = (d.add(ours, prefill(p, it)) for it in (ours, theirs))
+    run(p, d)
+    assert_loaded(d, loaded)
+    assert_policy_applied(d, refused, ours)
 
 
 @pytest.mark.parametrize("bound", ["signature", "allowed_peers"])

@@ -43,6 +43,7 @@ def setting(part, **values):
             dict(tp=2, dcp=2, **setting("parallel_config", cp_kv_cache_interleave_size=1)),
             "--cp-kv-cache-interleave-size 16",
         ),
+        (Attention, setting("aux_output_config", enable_return_routed_experts=True), "experts"),
         (Mamba, dict(settings=dict(next_turn_timeout=5)), "next_turn_timeout needs"),
     ],
 )

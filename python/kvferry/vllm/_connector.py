@@ -52,6 +52,11 @@ class KvferryConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def supports_divergent_local_hybrid_hits(self) -> bool:
         return self._scheduler.can_complete_any_hit()
 
+    @property
+    def requires_kv_delivery(self) -> bool:
+        # vLLM would go by `kv_role`, and let a preempted request finish with its blocks gone.
+        return True
+
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Any]) -> None:
         if not isinstance(endpoint := metadata.get((0, 0)), Endpoint):
             raise invalid("KvferryConnector cannot run beside another connector with a handshake")

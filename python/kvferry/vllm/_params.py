@@ -13,9 +13,10 @@ _MAX_TEXT = 512
 _MAX_TOKENS = 1 << 24
 
 
-def digest_of(token_ids: Sequence[int], adapter: str) -> str:
+def digest_of(token_ids: Sequence[int], embeddings: bytes | memoryview, adapter: str) -> str:
     """Names what a cache was computed from."""
     digest = hashlib.sha256(array("q", token_ids))
+    digest.update(embeddings)
     digest.update(adapter.encode())
     return digest.hexdigest()[:32]
 

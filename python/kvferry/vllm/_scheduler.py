@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
+from vllm.v1.utils import tensor_data
 
 from .. import ticket
 from .._errors import InvalidInput
@@ -234,7 +235,10 @@ class Scheduler:
 
 def _digest(request: Request, tokens: int) -> str:
     adapter = request.lora_request.lora_name if request.lora_request else ""
-    return digest_of(request.all_token_ids[:tokens], adapter)
+    embeddings = (
+        b"" if request.prompt_embeds is None else tensor_data(request.prompt_embeds[:tokens])
+    )
+    return digest_of(request.all_token_ids[:tokens], embeddings, adapter)
 
 
 def _truncate(request: Request, tokens: int) -> None:

@@ -59,6 +59,8 @@ def describe(
         raise _unsupported("prefill context parallelism")
     if cache.host_group_ids:
         raise _unsupported("a cache that is partly in host memory (HiSparse)")
+    if config.aux_output_config.enabled:
+        raise _unsupported("--enable-return-routed-experts, whose records stay on prefill")
     if not cache.transfer_groups:
         raise _unsupported("a model with no KV cache")
 

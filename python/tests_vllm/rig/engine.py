@@ -175,11 +175,9 @@ class Engine:
         name = name or next(_names)
         extra = None if params is None else {"kv_transfer_params": params}
         sampling = SamplingParams(max_tokens=tokens, ignore_eos=True, extra_args=extra, **sampling)
-        self.scheduler.add_request(
-            Request(
-                name, list(prompt), sampling, None, block_hasher=self._hasher, lora_request=lora
-            )
-        )
+        ids, embeddings = (None, prompt) if torch.is_tensor(prompt) else (list(prompt), None)
+        more = dict(prompt_embeds=embeddings, block_hasher=self._hasher, lora_request=lora)
+        self.scheduler.add_request(Request(name, ids, sampling, None, **more))
         return name
 
     def abort(self, name):
