@@ -30,6 +30,7 @@ class Side(NamedTuple):
     tp: int
     block_size: int
     kernel_size: int
+    dtype: torch.dtype = torch.bfloat16
 
     @property
     def has_state(self):
@@ -51,10 +52,12 @@ class Rank:
         sizes = dict(L=2, B=BLOCKS * ratio, H=HEADS // side.tp, N=side.kernel_size, C=WIDTH)
         self.memory = torch.zeros([sizes[it] for it in side.layout], device=side.device)
         self.pages = self.memory.permute([side.layout.index(it) for it in "LBHNC"])
-        tensors, groups = {}, []
+        # The test itself sees every page as float32.
+        stored, tensors, groups = self.pages.view(side.dtype), {}, []
+        heads = side.tp if side.axes == Axes.NONE else HEADS
         for group, window in ((ATTENTION, None), (WINDOWED, WINDOW)):
-            layers = [Attention(f"{group}.{it}", "", side.axes, HEADS) for it in range(2)]
-            tensors |= {it.name: pages for it, pages in zip(layers, self.pages, strict=True)}
+            layers = [Attention(f"{group}.{it}", "", side.axes, heads) for it in range(2)]
+            tensors |= {it.name: pages for it, pages in zip(layers, stored, strict=True)}
             groups.append(LayerGroup(layers, side.block_size, window))
         if side.has_state:
             sections = [Section(torch.float32, STATE // side.tp), Section(torch.float32, 8, True)]
@@ -162,6 +165,7 @@ def prefill():
         (Axes.HEADS_AND_TOKENS, ("LHBNC", 1, 16, 16), ("BHLNC", 2, 32, 32)),
         (Axes.HEADS_AND_TOKENS, ("BHLNC", 2, 32, 32), ("LHBNC", 1, 16, 16)),
         (Axes.HEADS, ("LBHNC", 1, 64, 16), ("BLHNC", 2, 16, 16)),
+        (Axes.NONE, ("LBNHC", 2, 16, 16, torch.uint8), ("BLNHC", 2, 32, 16, torch.uint8)),
     ],
     ids=lambda it: it.name if isinstance(it, Axes) else "-".join(map(str, it)),
 )
