@@ -1,40 +1,22 @@
 #!/bin/sh
-# Runs cargo-mutants on src/proto against the core's direct tests. Arguments go to cargo-mutants.
-# The core is copied into a crate of its own, so that a mutant compiles nothing else.
+# Measures the checks of the core against its mutants. It needs cargo-mutants 27.
+#   mutants.sh models [--seed N] [--count N]   a sample, against the models alone
+#   mutants.sh tests [ARGUMENT]...             all, against the core's unit tests
 set -eu
-root=$(cd "$(dirname "$0")/.." && pwd)
-crate=$root/target/mutants
-mkdir -p "$crate/src"
-rm -rf "$crate/src/proto"
-cp -R "$root/src/proto" "$root/src/bounded.rs" "$root/src/error.rs" "$root/src/limits.rs" "$crate/src"
-cp "$root/Cargo.lock" "$root/PROTOCOL.md" "$crate"
-cat > "$crate/src/lib.rs" <<'END'
-#![allow(unused)]
-mod bounded;
-mod error;
-mod limits;
-mod proto;
-use error::{Cause, Error, Origin};
-END
-cat > "$crate/Cargo.toml" <<'END'
-[package]
-name = "core-only"
-edition = "2024"
-
-[lib]
-doctest = false
-
-[features]
-internals = []
-
-[dependencies]
-serde = { version = "1", features = ["derive", "rc"] }
-thiserror = "2"
-
-[profile.dev]
-debug = false
-
-[workspace]
-END
-cd "$crate"
-exec cargo mutants --in-place --file 'src/proto/**' --timeout 30 "$@"
+cd "$(dirname "$0")/.."
+core='src/proto/**'
+case ${1:-} in
+models)
+  shift
+  cargo mutants --package kvferry --file "$core" --list --json |
+    cargo run --release -p kvferry-models -- mutants "$@"
+  ;;
+tests)
+  shift
+  exec cargo mutants --package kvferry --file "$core" --cargo-arg=--lib "$@" -- proto::
+  ;;
+*)
+  echo "usage: $0 models|tests [ARGUMENT]..." >&2
+  exit 2
+  ;;
+esac

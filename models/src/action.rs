@@ -26,7 +26,15 @@ pub enum Act {
     Refuse,
     /// The caller drops the rest of its script.
     Quit,
-    /// The next readiness event of a request fires.
+    /// The caller holds the ticket of its next receive.
+    Hold,
+    /// The caller ends a hold.
+    Release(Attempt),
+    /// The caller declines the ticket of its latest receive, which may still be open.
+    Decline,
+    /// A send's table gains its next entry.
+    Grow(Attempt),
+    /// The next readiness event of a request fires, even if the request has failed.
     Gate(Attempt),
     /// The driver connects to the ctx team, or finds that it is down.
     Locate(Attempt),
@@ -74,7 +82,7 @@ impl Act {
     /// The kind of fault that this is, if it is one.
     pub fn fault(self) -> Option<Fault> {
         Some(match self {
-            Self::Cancel(_) => Fault::Cancel,
+            Self::Cancel(_) | Self::Release(_) => Fault::Cancel,
             Self::Abandon(_) => Fault::Abandon,
             Self::Refuse => Fault::Refuse,
             Self::Quit => Fault::Quit,

@@ -1,15 +1,28 @@
 //! The models that are checked.
 
+use kvferry::Side;
+
 use crate::Case::*;
-use crate::{Fault, Links, Receive, Scenario};
+use crate::{Fault, Links, Receive, Scenario, TicketKind};
 
 const fn stamped(send: u8) -> Receive {
-    Receive { send, stamped: true }
+    Receive::of(send, TicketKind::Issued)
 }
 
 const fn unstamped(send: u8) -> Receive {
-    Receive { send, stamped: false }
+    Receive::of(send, TicketKind::Unstamped)
 }
+
+const fn plain(send: u8) -> Receive {
+    Receive::of(send, TicketKind::Plain)
+}
+
+/// A receive of the first send under an id of its own.
+const fn numbered(id: u64) -> Receive {
+    Receive { id: Some(id), ..stamped(0) }
+}
+
+const PREFIX: Receive = Receive { prefix: true, ..stamped(0) };
 
 /// One rank on each side and one request, with nothing left out.
 const PAIR: Scenario = Scenario {
@@ -20,6 +33,13 @@ const PAIR: Scenario = Scenario {
     links: Links::Mapped,
     sends: &[7],
     receives: &[stamped(0)],
+    other_receives: &[],
+    independent: &[],
+    tokens: 1,
+    receivers: None,
+    holders: &[],
+    declines: 0,
+    grows: false,
     blocks: 1,
     parts: 1,
     gen_first: true,
@@ -30,6 +50,7 @@ const PAIR: Scenario = Scenario {
     capacity: 2,
     budget: 2,
     faults: Fault::ALL,
+    only: None,
     reaches: &[Completed],
     states: 0,
 };
@@ -72,8 +93,9 @@ pub const SMALL: &[Scenario] = &[
             Quarantined,
             WrongBytesLanded,
             HalfOpen,
+            EventAfterFailure,
         ],
-        states: 14_749,
+        states: 17_973,
         ..PAIR
     },
     Scenario {
@@ -81,7 +103,7 @@ pub const SMALL: &[Scenario] = &[
         links: Links::Streamed,
         parts: 2,
         reaches: &[Completed, PartLanded, CopyAfterHalt, Quarantined],
-        states: 22_873,
+        states: 26_531,
         ..PAIR
     },
     Scenario {
@@ -89,23 +111,284 @@ pub const SMALL: &[Scenario] = &[
         checksums: true,
         gen_first: false,
         reaches: &[Completed, Mismatch],
-        states: 3_464,
+        states: 4_410,
         ..PAIR
     },
     Scenario {
         name: "announced",
         faults: Fault::ANNOUNCED,
         reaches: &[CompletedAfterFailure, StaleTicket, LateFrame],
-        states: 2_524,
+        states: 3_580,
         ..REUSE
     },
     Scenario {
         name: "reuse",
         reaches: &[CompletedAfterFailure, CompletedAfterRestart, WrongBytesLanded],
-        states: 28_551,
+        states: 35_260,
         ..REUSE
     },
-    Scenario { name: "vote", gen_size: 2, budget: 1, states: 31_647, ..TEAM },
+    Scenario { name: "vote", gen_size: 2, budget: 1, states: 31_568, ..TEAM },
+];
+
+/// Two gen ranks, whose rounds are single steps.
+const QUICK: Scenario =
+    Scenario { gen_size: 2, split_rounds: false, reaches: &[Completed], ..TEAM };
+
+/// Models of what serving engines use. They are small too.
+pub const FEATURES: &[Scenario] = &[
+    Scenario {
+        name: "unstamped",
+        sends: &[7, 8],
+        receives: &[unstamped(0), unstamped(1)],
+        faults: Fault::ANNOUNCED,
+        reaches: &[Completed, Parked, StaleTicket],
+        states: 6_119,
+        ..PAIR
+    },
+    Scenario {
+        name: "unstamped-restart",
+        receives: &[unstamped(0), unstamped(1)],
+        reaches: &[CompletedAfterRestart, StaleTicket],
+        sends: &[7, 8],
+        states: 49_862,
+        ..PAIR
+    },
+    Scenario {
+        name: "history",
+        sends: &[7, 8, 7],
+        receives: &[stamped(0), stamped(1), stamped(2)],
+        faults: Fault::ANNOUNCED,
+        slow: false,
+        reaches: &[CompletedAfterFailure, StaleTicket],
+        states: 2_836,
+        ..PAIR
+    },
+    Scenario {
+        name: "long-history",
+        sends: &[7, 7, 8, 7],
+        receives: &[stamped(1)],
+        faults: &[Fault::Refuse, Fault::Timer],
+        slow: false,
+        reaches: &[Completed, StaleTicket],
+        states: 421,
+        ..PAIR
+    },
+    Scenario {
+        name: "late-rank",
+        ctx: 2,
+        instant: &[1],
+        faults: &[Fault::Timer, Fault::Refuse],
+        reaches: &[RankLate, CompletedAfterFailure],
+        states: 6_029,
+        ..TEAM_REUSE
+    },
+    Scenario {
+        name: "neighbours",
+        sends: &[7, 8],
+        receives: &[stamped(0), stamped(1)],
+        blocks: 2,
+        slow: false,
+        states: 34_037,
+        ..PAIR
+    },
+    Scenario {
+        name: "team-retry",
+        receives: &[stamped(0), stamped(0)],
+        faults: &[Fault::Unreachable, Fault::Cancel],
+        budget: 1,
+        slow: true,
+        reaches: &[CompletedAfterFailure],
+        states: 80_716,
+        ..QUICK
+    },
+    Scenario {
+        name: "team-stream",
+        ctx: 2,
+        gen_size: 1,
+        parts: 2,
+        instant: &[1],
+        faults: Fault::ANNOUNCED,
+        reaches: &[Completed, Quarantined],
+        states: 9_320,
+        ..QUICK
+    },
+    Scenario {
+        name: "rival-teams",
+        gen_teams: 2,
+        instant: &[1, 3],
+        faults: &[Fault::Cancel, Fault::Refuse, Fault::Unreachable],
+        reaches: &[Completed, Rival],
+        states: 14_263,
+        ..QUICK
+    },
+    Scenario {
+        name: "mixed-tickets",
+        sends: &[7, 8],
+        other_receives: &[Receive { id: Some(7), ..stamped(1) }],
+        blocks: 2,
+        budget: 0,
+        reaches: &[DifferentContent],
+        states: 108,
+        ..QUICK
+    },
+    Scenario {
+        name: "mixed-stamps",
+        sends: &[7, 7],
+        other_receives: &[stamped(1)],
+        faults: &[Fault::Cancel, Fault::Timer],
+        reaches: &[DifferentContent],
+        states: 11_961,
+        ..QUICK
+    },
+    Scenario {
+        name: "mixed-lengths",
+        tokens: 2,
+        receives: &[Receive { tokens: 2, ..PREFIX }],
+        other_receives: &[PREFIX],
+        budget: 0,
+        reaches: &[DifferentContent],
+        states: 89,
+        ..QUICK
+    },
+    Scenario {
+        name: "independent-ctx",
+        ctx: 2,
+        gen_size: 1,
+        independent: &[Side::Ctx],
+        sends: &[7, 7],
+        reaches: &[Completed, SplitOutcome],
+        states: 93_753,
+        ..QUICK
+    },
+    Scenario {
+        name: "independent-gen",
+        independent: &[Side::Gen],
+        declines: 1,
+        reaches: &[Completed, SplitOutcome],
+        states: 169_075,
+        ..QUICK
+    },
+    Scenario {
+        name: "independent-both",
+        ctx: 2,
+        independent: &[Side::Ctx, Side::Gen],
+        instant: &[2, 3],
+        faults: Fault::ANNOUNCED,
+        reaches: &[Completed, SplitOutcome],
+        states: 8_574,
+        ..QUICK
+    },
+    Scenario {
+        name: "holds",
+        holders: &[0],
+        reaches: &[Completed, HeldPastDeadline, HoldTimeSpent],
+        states: 36_367,
+        ..PAIR
+    },
+    Scenario {
+        name: "team-holds",
+        holders: &[0, 1],
+        receives: &[numbered(11)],
+        instant: &[1],
+        faults: &[Fault::Cancel, Fault::Break, Fault::Timer],
+        reaches: &[Completed, HeldPastDeadline],
+        states: 39_718,
+        ..QUICK
+    },
+    Scenario {
+        name: "hold-quota",
+        gen_teams: 2,
+        holders: &[0],
+        capacity: 1,
+        slow: false,
+        budget: 0,
+        reaches: &[Completed, Busy],
+        states: 852,
+        ..PAIR
+    },
+    Scenario {
+        name: "held-team",
+        ctx: 2,
+        gen_size: 1,
+        holders: &[0],
+        instant: &[1],
+        reaches: &[Completed, HeldPastDeadline, RankLate],
+        states: 151_257,
+        ..QUICK
+    },
+    Scenario {
+        name: "other-decode",
+        gen_teams: 2,
+        receivers: Some(1),
+        slow: false,
+        reaches: &[Completed, SecondReceive],
+        states: 25_293,
+        ..PAIR
+    },
+    Scenario {
+        name: "receivers",
+        receives: &[numbered(11), numbered(12)],
+        receivers: Some(2),
+        blocks: 2,
+        links: Links::Streamed,
+        slow: false,
+        reaches: &[Completed, SecondReceive],
+        states: 54_170,
+        ..PAIR
+    },
+    Scenario {
+        name: "receivers-retry",
+        receives: &[stamped(0), stamped(0)],
+        receivers: Some(1),
+        instant: &[1],
+        reaches: &[CompletedAfterFailure],
+        states: 161_091,
+        ..QUICK
+    },
+    Scenario {
+        name: "declines",
+        receives: &[Receive { declines: true, ..numbered(11) }, numbered(12)],
+        receivers: Some(2),
+        holders: &[0],
+        declines: 1,
+        capacity: 3,
+        slow: false,
+        faults: &[Fault::Cancel, Fault::Refuse, Fault::Break],
+        reaches: &[Completed, DeclineWaits],
+        states: 32_695,
+        ..PAIR
+    },
+    Scenario {
+        name: "lengths",
+        tokens: 2,
+        receives: &[
+            Receive { id: Some(11), ..stamped(0) },
+            Receive { id: Some(12), tokens: 3, ..PREFIX },
+            PREFIX,
+        ],
+        receivers: Some(1),
+        slow: false,
+        states: 11_775,
+        ..PAIR
+    },
+    Scenario { name: "prefix", tokens: 2, receives: &[PREFIX], parts: 2, states: 17_973, ..PAIR },
+    Scenario {
+        name: "growing",
+        grows: true,
+        parts: 3,
+        reaches: &[Completed, TableGrew],
+        states: 144_652,
+        ..PAIR
+    },
+    Scenario {
+        name: "growing-streamed",
+        links: Links::Streamed,
+        grows: true,
+        parts: 3,
+        reaches: &[Completed, PartLanded],
+        states: 198_070,
+        ..PAIR
+    },
 ];
 
 /// The other models that CI checks.
@@ -115,7 +398,7 @@ pub const LARGE: &[Scenario] = &[
         parts: 2,
         budget: 3,
         reaches: &[CompletedAfterFailure, CompletedAfterRestart, LateFrame],
-        states: 748_790,
+        states: 978_324,
         ..REUSE
     },
     Scenario {
@@ -124,7 +407,7 @@ pub const LARGE: &[Scenario] = &[
         parts: 2,
         budget: 3,
         reaches: &[CompletedAfterFailure, CompletedAfterRestart, LateFrame],
-        states: 1_276_449,
+        states: 1_595_471,
         ..REUSE
     },
     Scenario {
@@ -133,26 +416,32 @@ pub const LARGE: &[Scenario] = &[
         checksums: true,
         parts: 3,
         reaches: &[Completed, Mismatch],
-        states: 124_050,
+        states: 144_808,
         ..PAIR
     },
     Scenario {
         name: "retry",
-        receives: &[unstamped(0), unstamped(0)],
+        receives: &[plain(0), plain(0)],
         reaches: &[CompletedAfterFailure, Parked],
-        states: 27_191,
+        states: 34_209,
         ..PAIR
     },
-    Scenario { name: "rivals", gen_teams: 2, reaches: &[Completed, Rival], states: 98_041, ..PAIR },
+    Scenario {
+        name: "rivals",
+        gen_teams: 2,
+        reaches: &[Completed, Rival],
+        states: 128_779,
+        ..PAIR
+    },
     Scenario {
         name: "full-table",
         sends: &[7, 8],
-        receives: &[unstamped(0), unstamped(1)],
+        receives: &[plain(0), plain(1)],
         blocks: 2,
         capacity: 1,
         slow: false,
         reaches: &[Completed, Busy],
-        states: 41_332,
+        states: 43_173,
         ..PAIR
     },
     Scenario {
@@ -161,40 +450,40 @@ pub const LARGE: &[Scenario] = &[
         receives: &[stamped(0), stamped(1), stamped(2)],
         capacity: 1,
         reaches: &[CompletedAfterFailure, StaleTicket],
-        states: 149_622,
+        states: 171_744,
         ..PAIR
     },
-    Scenario { name: "two-ctx", ctx: 2, states: 752_559, ..TEAM },
-    Scenario { name: "two-gen", gen_size: 2, states: 703_559, ..TEAM },
-    Scenario { name: "two-ctx-slow", ctx: 2, slow: true, budget: 1, states: 266_164, ..TEAM },
-    Scenario { name: "two-gen-slow", gen_size: 2, slow: true, budget: 1, states: 308_240, ..TEAM },
+    Scenario { name: "two-ctx", ctx: 2, states: 652_710, ..TEAM },
+    Scenario { name: "two-gen", gen_size: 2, states: 704_450, ..TEAM },
+    Scenario { name: "two-ctx-slow", ctx: 2, slow: true, budget: 1, states: 274_662, ..TEAM },
+    Scenario { name: "two-gen-slow", gen_size: 2, slow: true, budget: 1, states: 260_439, ..TEAM },
     Scenario {
         name: "two-ctx-reuse",
         ctx: 2,
         instant: &[1],
         split_rounds: true,
-        states: 625_001,
+        states: 632_883,
         ..TEAM_REUSE
     },
-    Scenario { name: "two-gen-reuse", gen_size: 2, states: 1_078_385, ..TEAM_REUSE },
-    Scenario { name: "three-ctx", ctx: 3, instant: &[1, 2], budget: 1, states: 52_740, ..TEAM },
+    Scenario { name: "two-gen-reuse", gen_size: 2, states: 1_104_842, ..TEAM_REUSE },
+    Scenario { name: "three-ctx", ctx: 3, instant: &[1, 2], budget: 1, states: 52_741, ..TEAM },
     Scenario {
         name: "three-gen",
         gen_size: 3,
         instant: &[1, 2],
         budget: 1,
-        states: 72_996,
+        states: 73_330,
         ..TEAM
     },
-    Scenario { name: "square", budget: 1, states: 2_291_665, ..SQUARE },
-    Scenario { name: "square-pairs", instant: &[1, 3], states: 1_810_168, ..SQUARE },
+    Scenario { name: "square", budget: 1, states: 1_755_979, ..SQUARE },
+    Scenario { name: "square-pairs", instant: &[1, 3], states: 1_796_145, ..SQUARE },
     Scenario {
         name: "square-rounds",
         instant: &[2, 3],
         split_rounds: true,
         budget: 1,
         reaches: TEAM.reaches,
-        states: 1_121_150,
+        states: 1_014_707,
         ..SQUARE
     },
     Scenario {
@@ -202,14 +491,15 @@ pub const LARGE: &[Scenario] = &[
         instant: &[2, 3],
         faults: Fault::ANNOUNCED,
         reaches: &[CompletedAfterFailure],
-        states: 441_261,
+        states: 419_394,
         ..SQUARE_REUSE
     },
-    Scenario { name: "square-reuse", instant: &[1, 2, 3], states: 5_279_141, ..SQUARE_REUSE },
+    Scenario { name: "square-restart", instant: &[1, 2, 3], budget: 1, states: 83_042, ..SQUARE_REUSE },
 ];
 
 /// Models that are checked on demand.
 pub const DEEP: &[Scenario] = &[
+    Scenario { name: "square-reuse", instant: &[1, 2, 3], states: 5_279_141, ..SQUARE_REUSE },
     Scenario { name: "deep-two-ctx", ctx: 2, slow: true, states: 7_396_494, ..TEAM },
     Scenario { name: "deep-two-gen", gen_size: 2, slow: true, states: 8_279_056, ..TEAM },
     Scenario {
@@ -222,7 +512,7 @@ pub const DEEP: &[Scenario] = &[
 
 /// Every model.
 pub fn all() -> impl Iterator<Item = &'static Scenario> {
-    SMALL.iter().chain(LARGE).chain(DEEP)
+    SMALL.iter().chain(FEATURES).chain(LARGE).chain(DEEP)
 }
 
 /// The model with this name.

@@ -2,7 +2,8 @@
 
 use stateright::{Checker, Model};
 
-use crate::{Action, Property, Scenario, World, diagram, walk};
+use crate::walk::{shorten, walk};
+use crate::{Action, Property, Scenario, World, diagram};
 
 /// One way in which a model failed.
 #[derive(Debug)]
@@ -24,6 +25,15 @@ pub struct Report {
     pub violations: Vec<Violation>,
 }
 
+/// The first property that the walk finds broken. Drawing it takes a second search, for a short run.
+pub fn find(scenario: Scenario, draws: bool) -> Option<Violation> {
+    let world = World::new(scenario);
+    let (property, run) = walk(&world).violation?;
+    let run = if draws { shorten(&world, property, run) } else { run };
+    let evidence = diagram::draw(&scenario, &world.trace(&run));
+    Some(Violation { name: property.name(), evidence })
+}
+
 /// Checks every property in every state, and that the hard cases and the pinned count are reached.
 pub fn check(scenario: Scenario) -> Report {
     let world = World::new(scenario);
@@ -33,7 +43,7 @@ pub fn check(scenario: Scenario) -> Report {
     };
     let walked = walk(&world);
     if let Some((property, run)) = walked.violation {
-        let violations = vec![counterexample(property, &run)];
+        let violations = vec![counterexample(property, &shorten(&world, property, run))];
         return Report { states: walked.states, exhausted: false, violations };
     }
     // No depth, time or state limit is set, so the checker ends only when it has seen everything.

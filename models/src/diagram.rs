@@ -33,6 +33,8 @@ pub(crate) fn act(act: Act) -> String {
         }
         Act::Stall(flow) => format!("op of #{} on link {} stalls", flow.attempt.0, flow.link.id),
         Act::Expire(which) | Act::ExpireEarly(which) => timer(which),
+        Act::Release(attempt) => format!("release hold #{}", attempt.0),
+        Act::Grow(attempt) => format!("add blocks to #{}", attempt.0),
         Act::Dial => "send the decline".into(),
         Act::Lose => "all-gather fails".into(),
         other => format!("{other:?}").to_lowercase(),
@@ -75,6 +77,13 @@ fn output(output: &Output<Lease>) -> Option<String> {
             format!("#{} {state}, {block}", finished.attempt.0)
         }
         Output::Release(_, block) => format!("releases block {block}"),
+        Output::HoldEnded(hold, error) => {
+            format!(
+                "hold #{} ends: {}",
+                hold.0,
+                error.as_ref().map_or("ok", |it| it.cause().name())
+            )
+        }
         Output::Sever(_, error) => format!("severs: {}", error.detail()),
         _ => return None,
     })

@@ -14,8 +14,10 @@
 mod action;
 pub mod catalog;
 mod check;
+mod copy;
 mod diagram;
 pub mod links;
+pub mod mutants;
 pub mod polls;
 mod property;
 mod rank;
@@ -28,11 +30,11 @@ mod walk;
 mod world;
 
 pub use action::{Act, Action, Ending};
-pub use check::{Report, Violation, check};
+pub use check::{Report, Violation, check, find};
 pub use diagram::draw;
 pub use property::{Case, Property};
 pub use rank::Lease;
-pub use scenario::{Fault, Links, Receive, Scenario};
+pub use scenario::{Fault, Links, Receive, Scenario, TicketKind};
 pub use trace::{Call, Request, Step};
 pub use walk::{Walk, walk};
 pub use world::{State, World};

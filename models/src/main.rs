@@ -1,14 +1,17 @@
 //! The command line of the model checks.
 
 use std::error::Error;
+use std::io::stdin;
 use std::net::Ipv4Addr;
 use std::process::ExitCode;
 use std::time::Instant;
 
 use clap::Parser;
 use kvferry_models::links::{self, LinkScenario};
-use kvferry_models::seeded::{self, Seeded};
-use kvferry_models::{Scenario, World, catalog, check, polls, sim};
+use kvferry_models::seeded::{self, Finding, Seeded};
+use kvferry_models::{
+    Property, Scenario, Violation, World, catalog, check, find, mutants, polls, sim,
+};
 use serde_json::json;
 use stateright::Model;
 
@@ -26,6 +29,27 @@ enum Command {
         /// Print one JSON object, and counterexamples on standard error
         #[arg(long)]
         json: bool,
+    },
+    /// Stop at the first broken property, and print its model, its name and a run that breaks it
+    Find {
+        /// The models to search, in order
+        #[arg(value_parser = checkable, required = true)]
+        models: Vec<Checkable>,
+        /// In a request model, check no other property
+        #[arg(long, value_name = "PROPERTY", value_parser = property)]
+        only: Option<String>,
+        /// In a request model, search again for a shortest run
+        #[arg(long)]
+        shortest: bool,
+    },
+    /// Check a sample of the mutants on standard input, as `models/mutants.sh` lists them
+    Mutants {
+        /// Picks the sample
+        #[arg(long, default_value_t = 1)]
+        seed: u64,
+        /// How many mutants that compile are in the sample
+        #[arg(long, default_value_t = 60)]
+        count: usize,
     },
     /// Seed faults in a copy of the core, and check that each breaks its property
     Seeded {
@@ -63,6 +87,16 @@ enum Checkable {
     Polls(&'static polls::Model),
 }
 
+impl Checkable {
+    fn name(&self) -> &'static str {
+        match self {
+            Self::World(it) => it.name,
+            Self::Links(it) => it.name,
+            Self::Polls(it) => it.name,
+        }
+    }
+}
+
 fn checkable(name: &str) -> Result<Checkable, String> {
     let links = links::MODELS.iter().map(|it| (it.name, Checkable::Links(it)));
     let others = links.chain(polls::MODELS.iter().map(|it| (it.name, Checkable::Polls(it))));
@@ -76,6 +110,14 @@ fn checkable(name: &str) -> Result<Checkable, String> {
 fn model(name: &str) -> Result<Scenario, String> {
     let names = || catalog::all().map(|it| it.name).collect::<Vec<_>>().join(", ");
     catalog::named(name).ok_or_else(|| format!("the models are {}", names()))
+}
+
+fn property(name: &str) -> Result<String, String> {
+    let links = links::LinkProperty::ALL.iter().map(|it| it.name());
+    let requests = Property::ALL.iter().map(|it| it.name());
+    let names: Vec<_> = requests.chain(links).chain(polls::PROPERTIES.iter().copied()).collect();
+    let known = names.contains(&name).then(|| name.into());
+    known.ok_or_else(|| format!("the properties are {}", names.join(", ")))
 }
 
 fn check_all(models: &[Checkable], json: bool) -> bool {
@@ -114,33 +156,64 @@ fn check_all(models: &[Checkable], json: bool) -> bool {
     passed
 }
 
+/// The first broken property of a model. Counts and hard cases are no concern here.
+fn find_in(model: &Checkable, only: Option<&str>, draws: bool) -> Option<Violation> {
+    let report = match *model {
+        Checkable::World(scenario) => {
+            let only = Property::ALL.iter().copied().find(|it| Some(it.name()) == only);
+            return find(Scenario { only, ..scenario }, draws);
+        }
+        Checkable::Links(it) => links::check(it),
+        Checkable::Polls(it) => polls::check(it),
+    };
+    let links = links::LinkProperty::ALL.iter().map(|it| it.name());
+    let properties: Vec<_> = links.chain(polls::PROPERTIES.iter().copied()).collect();
+    report.violations.into_iter().find(|it| properties.contains(&it.name))
+}
+
 fn check_seeded(diagrams: bool) -> Result<bool, Box<dyn Error>> {
-    let checker = seeded::Checker::build()?;
-    let (failed, evidence) = checker.check("mapped", None)?;
-    if !failed.is_empty() {
-        return Err(format!("the copy fails with every fault off:\n{evidence}").into());
+    let checker = seeded::checker()?;
+    let unseeded = checker.find("", &["checksums", "polls-other-side", "link-restart"], &[])?;
+    if !matches!(unseeded, Finding::Nothing) {
+        return Err(format!("with every fault off, {unseeded}").into());
     }
     let mut caught = 0;
     for Seeded { name, model, breaks, .. } in seeded::all() {
-        let (failed, evidence) = checker.check(model, Some(name))?;
-        let found = failed == [*breaks];
-        caught += usize::from(found);
-        let verdict = if found { "caught" } else { "MISSED" };
-        println!("{name}: {verdict}; `{model}` must fail `{breaks}`, and fails {failed:?}");
-        if diagrams || !found {
-            println!("{evidence}");
+        let flags = ["--only", breaks, "--shortest"];
+        let finding = checker.find(name, &[model], &flags[..if diagrams { 3 } else { 2 }])?;
+        match finding {
+            Finding::Broken { property, evidence, .. } if property == *breaks => {
+                caught += 1;
+                println!("{name}: caught; `{model}` fails `{breaks}`");
+                if diagrams {
+                    println!("{evidence}");
+                }
+            }
+            other => println!("{name}: MISSED; `{model}` must fail `{breaks}`, and {other}"),
         }
     }
     println!("{caught} of {} seeded faults caught", seeded::all().count());
     Ok(caught == seeded::all().count())
 }
 
+fn check_mutants(seed: u64, count: usize) -> Result<bool, Box<dyn Error>> {
+    let (checker, sample) = mutants::sample(serde_json::from_reader(stdin().lock())?, seed, count)?;
+    let mut caught = 0;
+    for mutant in &sample {
+        let finding = checker.find(&mutant.name, &mutant.models(), &[])?;
+        caught += usize::from(matches!(finding, Finding::Broken { .. }));
+        println!("{}: {finding}", mutant.name);
+    }
+    println!("{caught} of {} mutants break a property", sample.len());
+    Ok(true)
+}
+
 fn run(command: Command) -> Result<bool, Box<dyn Error>> {
     Ok(match command {
         Command::Check { mut models, deep, json } => {
             if models.is_empty() {
-                let worlds =
-                    [catalog::SMALL, catalog::LARGE, if deep { catalog::DEEP } else { &[] }];
+                let deep = if deep { catalog::DEEP } else { &[] };
+                let worlds = [catalog::SMALL, catalog::FEATURES, catalog::LARGE, deep];
                 models.extend(polls::MODELS.iter().map(Checkable::Polls));
                 models.extend(worlds.concat().into_iter().map(Checkable::World));
                 models.extend(links::MODELS.iter().map(Checkable::Links));
@@ -152,6 +225,15 @@ fn run(command: Command) -> Result<bool, Box<dyn Error>> {
             World::new(model).checker().serve((Ipv4Addr::LOCALHOST, port));
             true
         }
+        Command::Find { models, only, shortest } => {
+            let search = |model| Some((model, find_in(model, only.as_deref(), shortest)?));
+            let found = models.iter().find_map(search);
+            if let Some((model, Violation { name, evidence })) = &found {
+                println!("{} {name}\n{evidence}", model.name());
+            }
+            found.is_none()
+        }
+        Command::Mutants { seed, count } => check_mutants(seed, count)?,
         Command::Seeded { diagrams } => check_seeded(diagrams)?,
         Command::Simulate { seed, runs, requests } => {
             for seed in (0..runs).map(|run| seed.wrapping_add(run)) {

@@ -50,6 +50,26 @@ properties! {
     Orderly = "orderly",
     /// A request completes on all ranks of a team in one round or on none, unless a rank stopped.
     Agreement = "agreement",
+    /// A request fails, or waits for its deadline, only for a cause that concerns it.
+    Isolation = "isolation",
+    /// A lost link at once ends the receives, sends and holds that still need it.
+    LinkLoss = "link-loss",
+    /// A voting team's ranks remember the same, and a rank refuses exactly the ids that it must.
+    SameHistory = "same-history",
+    /// A voting team whose ranks were given different tickets or lengths never completes.
+    SameContent = "same-content",
+    /// A send completes only if all ranks of one try of one receive have read it, and have
+    /// confirmed if it counts receivers.
+    FullyRead = "fully-read",
+    /// A held send outlives its deadline, which starts again after the last hold. No hold ends
+    /// without a reason.
+    HoldsKeep = "holds-keep",
+    /// A hold ends with its send, its receive or its holder, and otherwise at its limit.
+    HoldsEnd = "holds-end",
+    /// A decline waits for its rank's receive, spares other teams, and counts once.
+    HarmlessDeclines = "harmless-declines",
+    /// Progress, interest, warnings and a team's reported cause are true.
+    TrueStatus = "true-status",
     /// Without a fault every request completes. The graph walk checks this and the rest.
     Completes = "completes",
     /// A cancel, refusal or failed copy ends the request on both sides without a deadline.
@@ -125,6 +145,22 @@ cases! {
     RankLate = "rank-late",
     /// A request has completed on one rank and failed on a teammate that had stopped.
     SplitByStop = "split-by-stop",
+    /// A request has failed, and its readiness event has yet to fire.
+    EventAfterFailure = "event-after-failure",
+    /// A request has completed on one independent rank, and failed on another that still runs.
+    SplitOutcome = "split-outcome",
+    /// A send's deadline has passed under a hold, and the send is live.
+    HeldPastDeadline = "held-past-deadline",
+    /// A live send has been held for as long as it may be.
+    HoldTimeSpent = "hold-time-spent",
+    /// A live send has been asked for by two receives, or by two tries of one.
+    SecondReceive = "second-receive",
+    /// A decline waits for its rank's open receive.
+    DeclineWaits = "decline-waits",
+    /// An operation has started on a table that grew after its flow's first.
+    TableGrew = "table-grew",
+    /// Every rank has done its part, and the vote is about to find that they read different things.
+    DifferentContent = "different-content",
 }
 
 impl Case {

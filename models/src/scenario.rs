@@ -1,16 +1,18 @@
 //! The bounds of one model: its teams, its requests, and what may go wrong.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::ops::Range;
 
 use kvferry::{RequestId, Side};
 
-use crate::Case;
+use crate::rank::MOST;
+use crate::{Case, Property};
 
 /// Something that may go wrong. Each occurrence spends one unit of a scenario's budget.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Fault {
-    /// The caller cancels a request, or its readiness event fails.
+    /// The caller cancels a request or ends a hold, or a readiness event fails.
     Cancel,
     /// The caller drops a handle.
     Abandon,
@@ -68,13 +70,44 @@ pub enum Links {
     Mixed,
 }
 
-/// One receive in each gen rank's script.
+/// Where a ticket comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TicketKind {
+    /// Ctx issues it.
+    Issued,
+    /// `Ticket::for_instance`.
+    Unstamped,
+    /// `Ticket::new`.
+    Plain,
+}
+
+/// One entry in a gen rank's script.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Receive {
     /// The index of the send whose content is wanted.
     pub send: u8,
-    /// Ctx issued the ticket. Otherwise it comes from `Ticket::new`.
-    pub stamped: bool,
+    /// Where its ticket comes from.
+    pub ticket: TicketKind,
+    /// Its own id, if that is not the ticket's.
+    pub id: Option<RequestId>,
+    /// Its length.
+    pub tokens: u32,
+    /// The send may be longer.
+    pub prefix: bool,
+    /// The caller declines in place of receiving, and that is no fault.
+    pub declines: bool,
+}
+
+impl Receive {
+    /// A receive of one token, under the ticket's id.
+    pub const fn of(send: u8, ticket: TicketKind) -> Self {
+        Self { send, ticket, id: None, tokens: 1, prefix: false, declines: false }
+    }
+
+    /// Whether a send of this length can serve it.
+    pub(crate) fn fits(&self, tokens: u32) -> bool {
+        self.tokens == tokens || (self.prefix && self.tokens < tokens)
+    }
 }
 
 /// One model.
@@ -94,6 +127,20 @@ pub struct Scenario {
     pub sends: &'static [RequestId],
     /// The receives, in order.
     pub receives: &'static [Receive],
+    /// If there are any, the receives of every gen rank but a team's first. The ids are the same.
+    pub other_receives: &'static [Receive],
+    /// The sides whose ranks do not vote.
+    pub independent: &'static [Side],
+    /// Each send's length.
+    pub tokens: u32,
+    /// How many receivers each send counts, if it outlives receives.
+    pub receivers: Option<u32>,
+    /// The gen ranks, by their place in a team, that may hold a ticket before they use it.
+    pub holders: &'static [u8],
+    /// How many times a gen rank may decline the ticket of its latest receive.
+    pub declines: u8,
+    /// A send's table has an entry for each part, and starts with only the first.
+    pub grows: bool,
     /// Blocks in each pool. A request takes one, as soon as one is free.
     pub blocks: u8,
     /// Parts that each send is marked ready in.
@@ -111,12 +158,14 @@ pub struct Scenario {
     pub instant: &'static [u8],
     /// Ranks cast and tally at moments of their own. Otherwise a round is one step.
     pub split_rounds: bool,
-    /// The core's limits on parked asks and on remembered sends.
+    /// The core's limits on parked asks, holds and remembered sends.
     pub capacity: usize,
     /// The most faults in one run.
     pub budget: u8,
     /// The kinds that they are drawn from.
     pub faults: &'static [Fault],
+    /// If set, no other property is checked, so that none can hide this one by breaking first.
+    pub only: Option<Property>,
     /// Hard cases that some run must reach.
     pub reaches: &'static [Case],
     /// How many states there are. A model that shrinks by accident fails on this.
@@ -167,6 +216,10 @@ impl Scenario {
         kvferry::internals::proto::Link { id: link.into(), streamed }
     }
 
+    pub(crate) fn checks(&self, property: Property) -> bool {
+        self.only.is_none_or(|only| only == property)
+    }
+
     pub(crate) fn is_instant(&self, link: u8) -> bool {
         !self.instant.is_empty() && self.instant.contains(&(link % self.pairs()))
     }
@@ -175,21 +228,53 @@ impl Scenario {
     pub fn id(&self, side: Side, request: u8) -> Option<RequestId> {
         let send = match side {
             Side::Ctx => request,
-            Side::Gen => self.receives.get(usize::from(request))?.send,
+            Side::Gen => match *self.receives.get(usize::from(request))? {
+                Receive { id: Some(id), .. } => return Some(id),
+                Receive { send, .. } => send,
+            },
         };
         self.sends.get(usize::from(send)).copied()
     }
 
-    /// Each send has exactly one receive, so nothing but a fault can fail a request.
-    pub(crate) fn is_matched(&self) -> bool {
-        let wanted = self.receives.iter().map(|receive| usize::from(receive.send));
-        self.gen_teams == 1 && wanted.eq(0..self.sends.len()) && self.capacity >= self.sends.len()
+    /// A gen rank's receives.
+    pub(crate) fn script(&self, rank: u8) -> &'static [Receive] {
+        let first = rank == self.team(rank).start;
+        if first || self.other_receives.is_empty() { self.receives } else { self.other_receives }
     }
 
-    /// Every failure reaches the other side as a frame.
+    /// Whether a rank's team votes.
+    pub(crate) fn votes(&self, rank: u8) -> bool {
+        self.team(rank).len() > 1 && !self.independent.contains(&self.side(rank))
+    }
+
+    /// The bit that stands for a request of a rank's team. Send `n` has bit `n`.
+    pub(crate) fn bit(&self, rank: u8, request: u8) -> u16 {
+        let team = rank.checked_sub(self.ctx).map_or(0, |offset| 1 + offset / self.gen_size);
+        1 << (team * MOST as u8 + request)
+    }
+
+    /// The bits of a gen rank's receives of one send.
+    pub(crate) fn receives_of(&self, send: u8, rank: u8) -> u16 {
+        let own = (0..).zip(self.script(rank)).filter(|(_, receive)| receive.send == send);
+        own.map(|(request, _)| self.bit(rank, request)).sum()
+    }
+
+    /// Each send has as many receivers as it waits for, so without a fault none needs its deadline.
+    pub(crate) fn is_supplied(&self) -> bool {
+        (0..self.sends.len() as u8).all(|send| {
+            let own = self.receives.iter().filter(|receive| receive.send == send);
+            let ids: BTreeSet<_> = own.map(|receive| receive.id).collect();
+            ids.len() as u32 * u32::from(self.gen_teams) >= self.receivers.unwrap_or(1)
+        })
+    }
+
+    /// Each send has one receive, and every failure reaches the other side as a frame.
     pub(crate) fn is_announced(&self) -> bool {
-        self.is_matched()
-            && self.receives.iter().all(|receive| receive.stamped)
+        let wanted = self.receives.iter().map(|receive| usize::from(receive.send));
+        wanted.eq(0..self.sends.len())
+            && (self.gen_teams, self.receivers) == (1, None)
+            && self.other_receives.is_empty()
+            && self.receives.iter().all(|receive| receive.ticket != TicketKind::Plain)
             && self.faults.iter().all(|fault| Fault::ANNOUNCED.contains(fault))
     }
 }
@@ -203,6 +288,12 @@ impl fmt::Display for Scenario {
         for (on, feature) in [
             (self.gen_first, "gen first"),
             (self.checksums, "checksums"),
+            (self.independent.contains(&Side::Ctx), "independent ctx"),
+            (self.independent.contains(&Side::Gen), "independent gen"),
+            (self.receivers.is_some(), "receivers"),
+            (!self.holders.is_empty(), "holds"),
+            (self.declines > 0, "further declines"),
+            (self.grows, "growing tables"),
             (self.slow, "slow gates"),
             (self.split_rounds, "split rounds"),
         ] {

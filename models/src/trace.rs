@@ -1,6 +1,7 @@
 //! Runs of a world, with every call of every core.
 
 use kvferry::internals::proto::{Effect, Input, Output, Submission};
+use kvferry::{RequestId, Ticket};
 use stateright::Model;
 
 use crate::{Action, Lease, State, World, walk};
@@ -10,6 +11,8 @@ use crate::{Action, Lease, State, World, walk};
 pub enum Request {
     /// `Core::submit`.
     Submit(Submission, Lease),
+    /// `Core::hold`.
+    Hold(Ticket, Option<RequestId>),
     /// `Core::step`.
     Step(Input),
 }

@@ -26,7 +26,8 @@ pub struct Walk {
 fn verdict(world: &World, state: &State, actions: &[Action]) -> Option<Property> {
     let waits = |action: &Action| matches!(action.act, Act::Expire(_));
     let at_rest = actions.iter().all(|action| action.act.fault().is_some() || waits(action));
-    state.broken().or_else(|| at_rest.then(|| world.broken_at_rest(state))?)
+    let broken = state.broken().or_else(|| at_rest.then(|| world.broken_at_rest(state))?);
+    broken.filter(|&property| world.scenario().checks(property))
 }
 
 /// Visits every state, depth first, and stops at the first violation.
@@ -35,12 +36,13 @@ pub fn walk(world: &World) -> Walk {
     let mut depths = FxHashMap::<State, u16>::default();
     let mut path: Vec<(State, usize)> = Vec::new();
     let (mut pending, mut run) = (Vec::new(), Vec::new());
-    let mut next = Some(world.start());
+    let (mut next, cycles) = (Some(world.start()), world.scenario().checks(Property::NoCycle));
     let property = loop {
         if let Some(state) = next.take() {
             match depths.entry(state) {
                 Entry::Occupied(seen) => {
-                    if path.get(usize::from(*seen.get())).is_some_and(|on| on.0 == state) {
+                    if cycles && path.get(usize::from(*seen.get())).is_some_and(|on| on.0 == state)
+                    {
                         break Property::NoCycle;
                     }
                 }
@@ -65,18 +67,23 @@ pub fn walk(world: &World) -> Walk {
             run.push(action);
             next = world.next_state(&state, action);
             // An idle fault is only left out, but an idle move could be taken for ever.
-            if next.is_none() && action.act.fault().is_none() {
+            if cycles && next.is_none() && action.act.fault().is_none() {
                 break Property::NoCycle;
             }
         }
     };
+    Walk { states: depths.len(), violation: Some((property, run)) }
+}
+
+/// A shortest run that breaks a property, in place of the one that a walk found. A cycle stays.
+pub(crate) fn shorten(world: &World, property: Property, run: Vec<Action>) -> Vec<Action> {
     let breaks = |state: &State| {
         let mut actions = Vec::new();
         world.actions(state, &mut actions);
         verdict(world, state, &actions) == Some(property)
     };
     let short = (property != Property::NoCycle).then(|| shortest(world, breaks)).flatten();
-    Walk { states: depths.len(), violation: Some((property, short.unwrap_or(run))) }
+    short.unwrap_or(run)
 }
 
 pub(crate) fn shortest(world: &World, goal: impl Fn(&State) -> bool) -> Option<Vec<Action>> {

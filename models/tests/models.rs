@@ -1,7 +1,9 @@
 //! The small models, and the checks of the checker.
 
 use kvferry::internals::proto::Output;
-use kvferry_models::{Case, Fault, Property, Scenario, World, catalog, check, draw};
+use kvferry_models::{
+    Case, Fault, Property, Receive, Scenario, TicketKind, World, catalog, check, draw,
+};
 
 fn named(name: &str) -> Scenario {
     catalog::named(name).unwrap()
@@ -21,7 +23,7 @@ fn small_models_hold_in_every_state() {
 #[test]
 fn some_model_must_reach_each_hard_case() {
     for case in Case::ALL {
-        let mut models = catalog::SMALL.iter().chain(catalog::LARGE);
+        let mut models = catalog::SMALL.iter().chain(catalog::FEATURES).chain(catalog::LARGE);
         assert!(models.any(|model| model.reaches.contains(case)), "{case:?}");
     }
 }
@@ -36,9 +38,9 @@ fn a_model_that_shrinks_fails() {
 #[test]
 fn a_counterexample_is_a_sequence_diagram() {
     // A ticket made without ctx must not name a reused id, and this caller's does.
-    const UNSTAMPED: &[kvferry_models::Receive] =
-        &[kvferry_models::Receive { send: 0, stamped: false }];
-    let report = check(Scenario { receives: UNSTAMPED, ..named("reuse") });
+    const PLAIN: &[Receive] = &[Receive::of(0, TicketKind::Plain)];
+    let only = Some(Property::RightBytes);
+    let report = check(Scenario { receives: PLAIN, only, ..named("reuse") });
     let [violation] = &report.violations[..] else { panic!("{report:?}") };
     assert_eq!(violation.name, Property::RightBytes.name());
     println!("{}", violation.evidence);
@@ -67,9 +69,11 @@ fn a_random_run_follows_from_its_seed() {
 #[test]
 fn every_seeded_fault_fits_the_core_and_each_property_has_one() {
     kvferry_models::seeded::edited().unwrap();
-    let faults = kvferry_models::seeded::FAULTS;
     for property in Property::ALL {
-        assert!(faults.iter().any(|fault| fault.breaks == property.name()), "{property:?}");
+        assert!(
+            kvferry_models::seeded::all().any(|fault| fault.breaks == property.name()),
+            "{property:?}"
+        );
     }
 }
 
@@ -78,7 +82,14 @@ fn a_simulation_follows_from_its_seed() {
     let run = |seed| kvferry_models::sim::simulate(seed, 60).unwrap();
     let summary = run(1);
     assert!(summary.completed >= 15 && summary.faults > 0 && summary.bytes > 0, "{summary:?}");
-    assert_eq!(summary.completed + summary.failed.values().sum::<u64>(), 60);
+    assert_eq!(summary.completed + summary.failed.values().sum::<u64>(), summary.receives);
+    assert!(summary.receives >= 60, "{summary:?}");
     assert_eq!(summary, run(1));
     assert_ne!(summary.fingerprint, run(2).fingerprint);
+}
+
+#[test]
+fn the_simulation_completes_receives_with_every_feature() {
+    let used = kvferry_models::sim::simulate(2, 300).unwrap().completed_with;
+    assert!(used.len() == 9 && used.values().all(|&count| count > 0), "{used:?}");
 }

@@ -92,7 +92,7 @@ pub const FAULTS: &[Seeded] = &[
         name: "id-freed-before-its-report",
         model: "reports-detached",
         breaks: ID_KEPT,
-        edits: &[["endpoint.rs", "self.outcomes.is_reserved(side, id)", "!$on && $old"]],
+        edits: &[["endpoint.rs", "self.outcomes.is_reserved(side, id)", "($old && !$on)"]],
     },
     Seeded {
         name: "release-is-never-reported",

@@ -1,11 +1,14 @@
 //! Everything that is worked out once for each state of a rank: its checks and its moves.
 
+use std::collections::BTreeSet;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
 use kvferry::internals::proto::{
     Attempt, Effect, Flow, Input, Offer, Part, Stage, Stance, Timer, ToGen,
 };
 use kvferry::{Cause, Error, Side};
 
-use super::{Lease, MOST, Outcome, Rank, Round, Values};
+use super::{Block, Lease, MOST, Open, Outcome, Rank, Round, Values};
 use crate::{Act, Case, Ending, Property, Scenario};
 
 /// What the world needs to know of a rank.
@@ -31,6 +34,11 @@ pub(crate) struct Summary {
     pub closed: u8,
     pub outcomes: [Option<Outcome>; MOST],
     pub tickets: [Option<u32>; MOST],
+    /// The rank may hold its next ticket, and may decline its latest again.
+    pub may_hold: bool,
+    pub may_decline: bool,
+    /// A digest of what its core remembers of ended requests.
+    pub history: u64,
     pub ballot: u32,
     pub has_votes: bool,
     pub round: Option<Round>,
@@ -50,7 +58,8 @@ impl Rank {
         moves.shrink_to_fit();
         let rank_id = usize::from(self.index - scenario.team(self.index).start);
         let outdated = matches!(self.round, Some(Round::Gathered(all)) if all[rank_id] != ballot);
-        let closed = (1..=self.attempts).filter(|&attempt| !self.is_live(Attempt(attempt)));
+        let closed = (1..=self.attempts).map(Attempt);
+        let closed = closed.filter(|it| !self.is_live(*it) && !self.holds.contains_key(it));
         Summary {
             broken: self.audit(scenario),
             urgent: moves.iter().copied().find(|&act| self.is_urgent(scenario, act)),
@@ -69,7 +78,7 @@ impl Rank {
             id_is_free: !self.dead && self.next_id(scenario).is_some(),
             block_is_free: self.free_block().is_some(),
             closed: match scenario.side(self.index) {
-                Side::Gen => closed.map(|attempt| 1 << attempt).sum(),
+                Side::Gen => closed.map(|attempt| 1 << attempt.0).sum(),
                 Side::Ctx => {
                     let live = self.open.keys().any(|&attempt| self.is_live(attempt));
                     (!live && self.core.parked() == 0).into()
@@ -77,14 +86,17 @@ impl Rank {
             },
             outcomes: std::array::from_fn(|it| self.outcomes.get(it).copied().flatten()),
             tickets: self.tickets,
+            may_hold: scenario.side(self.index) == Side::Gen
+                && scenario.holders.contains(&(rank_id as u8))
+                && !(self.held_next || self.is_down()),
+            may_decline: scenario.side(self.index) == Side::Gen
+                && self.declined < scenario.declines
+                && !(self.outcomes.is_empty() || self.is_down()),
+            history: BuildHasherDefault::<DefaultHasher>::new().hash_one(self.core.history()),
             ballot,
             has_votes,
             round: self.round,
         }
-    }
-
-    fn is_live(&self, attempt: Attempt) -> bool {
-        self.core.stage(attempt).is_some_and(|stage| stage < Stage::Draining)
     }
 
     fn is_urgent(&self, scenario: &Scenario, act: Act) -> bool {
@@ -103,9 +115,20 @@ impl Rank {
     fn acts(&self, scenario: &Scenario, ballot: u32) -> Vec<Act> {
         let (side, mut acts) = (scenario.side(self.index), Vec::new());
         let mut offer = |enabled: bool, act| acts.extend(enabled.then_some(act));
+        for attempt in self.blocks.iter().filter(|it| it.awaited).filter_map(|it| it.holder) {
+            // A part is written only once the table has its entry.
+            let lacks_entry = |it: &Open| it.live && side == Side::Ctx && it.grown < it.gates;
+            let waits = scenario.grows && self.open.get(&attempt).is_some_and(lacks_entry);
+            offer(!waits, Act::Gate(attempt));
+        }
+        for (&attempt, hold) in &self.holds {
+            offer(hold.links.is_empty(), Act::Locate(attempt));
+            offer(hold.links.is_empty(), Act::Unreachable(attempt));
+            offer(true, Act::Release(attempt));
+        }
         for (&attempt, open) in &self.open {
-            let gated = open.gates < Self::gates(scenario, side);
-            offer(gated && self.is_live(attempt), Act::Gate(attempt));
+            let grows = scenario.grows && side == Side::Ctx && open.live;
+            offer(grows && open.grown + 1 < scenario.parts, Act::Grow(attempt));
             offer(open.locating, Act::Locate(attempt));
             offer(open.locating, Act::Unreachable(attempt));
             offer(!open.abandoned, Act::Cancel(attempt));
@@ -140,19 +163,30 @@ impl Rank {
         let retried = received
             && self.outcomes[0] == Some(Outcome::Failed)
             && scenario.id(side, 0) == scenario.id(side, self.next_request() - 1);
-        let restarted = self.instance != u64::from(scenario.team(self.index).start);
+        let restarted = self.has_restarted(scenario);
         let pulled = self.open.iter().filter(|(attempt, _)| {
             side == Side::Gen && self.core.stage(**attempt) == Some(Stage::Pulling)
         });
         let wrong = pulled.clone().any(|(&attempt, open)| {
-            let send = Some(scenario.receives[usize::from(open.request)].send);
+            let send = Some(scenario.script(self.index)[usize::from(open.request)].send);
             let block = open.block.map(|block| self.blocks[usize::from(block)].cells);
             // With one source and one part, an ended flow has written all that it should.
             let ended = self.engines.keys().all(|flow| flow.attempt != attempt);
             ended && block.is_some_and(|cells| cells[0][0] != send)
         });
         let engines = || self.engines.values();
+        let awaits = |it: &Block| it.awaited && it.holder.is_some_and(|it| !self.is_live(it));
+        let mut live = self.open.iter().filter(|(_, open)| open.live);
+        let overdue = live.clone().any(|(&it, _)| !self.timers.contains(&Timer::Deadline(it)));
+        let askers = self.record.flows.values().map(|it| it.asker).collect::<BTreeSet<_>>();
+        let grew = side == Side::Gen && engines().any(|it| it.known > 1 && it.ended > 0);
         Case::Completed.bit_if(received)
+            | Case::EventAfterFailure.bit_if(self.blocks.iter().any(awaits))
+            | Case::HeldPastDeadline.bit_if(overdue)
+            | Case::HoldTimeSpent.bit_if(live.any(|(_, open)| open.hold_time_spent))
+            | Case::SecondReceive.bit_if(askers.len() > 1)
+            | Case::DeclineWaits.bit_if(self.open.values().any(|open| open.declined))
+            | Case::TableGrew.bit_if(grew)
             | Case::CompletedAfterFailure.bit_if(retried)
             | Case::CompletedAfterRestart.bit_if(finished && restarted && self.attempts > 0)
             | Case::Parked.bit_if(self.core.parked() > 0)
@@ -171,23 +205,28 @@ impl Rank {
         held.sort_unstable();
         let lent = (0..).zip(&self.blocks).filter(|(_, block)| block.holder.is_some());
         let listed = core.open_requests().map(|request| request.attempt);
-        // A row in up to three maps for each request, and for each link a quota and its load.
+        // A row in up to five maps for each request, and for each link a quota and its load.
         let parkable = (usize::from(scenario.pairs() + scenario.budget) + 1) * scenario.capacity;
-        let room = 5 * self.open.len() + core.quarantined().count() + 2 * core.parked();
+        let holds = 2 * self.holds.len() + self.record.granted.len();
+        let room = 5 * self.open.len() + holds + core.quarantined().count() + 2 * core.parked();
         let armed = |timer: &Timer| match timer {
-            Timer::Deadline(attempt) | Timer::HoldLimit(attempt) => self.open.contains_key(attempt),
+            Timer::Deadline(attempt) => self.open.contains_key(attempt),
+            Timer::HoldLimit(attempt) => self.is_live(*attempt) || self.holds.contains_key(attempt),
             Timer::Drain(attempt) => core.stage(*attempt) == Some(Stage::Draining),
             Timer::Forget(..) => core.parked() > 0,
         };
         let bounded = core.rows() <= room && core.parked() <= parkable;
-        [
-            (justified && lent.map(|(block, _)| block).eq(held), Property::OnePlace),
-            (listed.eq(self.open.keys().copied()), Property::OneFinalState),
-            (bounded && self.timers.iter().all(armed), Property::NoLeak),
-            (self.ignores(self.stale_inputs(scenario)), Property::StaleIsInert),
-        ]
-        .into_iter()
-        .find_map(|(holds, property)| (!holds).then_some(property))
+        let placed = justified && lent.map(|(block, _)| block).eq(held);
+        let all_listed = listed.eq(self.open.keys().copied());
+        let checks: [(Property, &dyn Fn() -> bool); 6] = [
+            (Property::OnePlace, &|| placed),
+            (Property::OneFinalState, &|| all_listed),
+            (Property::NoLeak, &|| bounded && self.timers.iter().all(armed)),
+            (Property::StaleIsInert, &|| self.ignores(self.stale_inputs(scenario))),
+            (Property::HoldsEnd, &|| self.holds_will_end(scenario)),
+            (Property::TrueStatus, &|| self.has_true_status(scenario)),
+        ];
+        checks.into_iter().find(|(it, holds)| scenario.checks(*it) && !holds()).map(|it| it.0)
     }
 
     fn ignores(&self, inputs: Vec<Input>) -> bool {
@@ -204,6 +243,16 @@ impl Rank {
         let links: Vec<_> = mine.map(|link| scenario.link(link)).collect();
         let mut inputs = Vec::new();
         for attempt in (1..=self.attempts + 1).map(Attempt) {
+            if self.holds.contains_key(&attempt) {
+                continue;
+            }
+            inputs.push(Input::EndHold(attempt));
+            if !self.timers.contains(&Timer::HoldLimit(attempt)) {
+                inputs.push(Input::Expired(Timer::HoldLimit(attempt)));
+            }
+            if !self.blocks.iter().any(|it| it.awaited && it.holder == Some(attempt)) {
+                inputs.push(Input::Fired(attempt));
+            }
             for &link in &links {
                 let flow = Flow::of_receive(attempt, link);
                 let engine = self.engines.get(&flow);

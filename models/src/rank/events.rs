@@ -2,13 +2,11 @@
 
 use std::sync::Arc;
 
-use kvferry::internals::proto::{Attempt, Flow, Input, Part, Submission, Timer, Want, ended_by};
-use kvferry::{Aux, Cause, Error, Side, Ticket};
+use kvferry::internals::proto::{Attempt, Flow, Input, Timer, ended_by};
+use kvferry::{Aux, Cause, Error, Side};
 
 use super::{Cells, Emitted, Frame, Gathered, MOST, Open, Outcome, Rank, Round, Turn};
 use crate::{Ending, Property};
-
-const ADDRESS: &str = "ctx:1";
 
 /// An act, with whatever it takes from outside the rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -16,7 +14,11 @@ pub(crate) enum Event {
     Start,
     Submit { ticket: Option<u32> },
     Refuse { ticket: Option<u32> },
+    Hold { ticket: Option<u32> },
+    Release(Attempt),
+    Decline { ticket: Option<u32> },
     Quit,
+    Grow(Attempt),
     Gate(Attempt),
     Located(Attempt, Option<[u8; MOST]>),
     Dial(Option<[u8; MOST]>),
@@ -52,18 +54,24 @@ pub(super) fn aux(send: u8, rank: u8, size: u8) -> Option<Arc<Aux>> {
 impl Turn<'_> {
     pub fn handle(&mut self, event: Event) {
         let sources = usize::from(self.scenario.ctx);
+        self.note_cause(event);
         match event {
             Event::Start => {}
             Event::Submit { ticket } => self.submit(ticket),
             Event::Refuse { ticket } => self.refuse(ticket),
+            Event::Hold { ticket } => self.hold(ticket),
+            Event::Release(hold) => self.step(Input::EndHold(hold)),
+            Event::Decline { ticket } => self.decline_again(ticket),
+            Event::Grow(attempt) => self.grow(attempt),
             Event::Quit => {
+                self.rank.has_quit = !self.scenario.holders.is_empty();
                 while self.scenario.id(self.side(), self.rank.next_request()).is_some() {
                     self.rank.outcomes.push(Some(Outcome::Failed));
                 }
             }
             Event::Gate(attempt) => self.gate(attempt),
             Event::Located(attempt, links) => {
-                self.open(attempt).locating = false;
+                self.rank.open.entry(attempt).and_modify(|open| open.locating = false);
                 self.step(match links {
                     Some(links) => {
                         let links = links[..sources].iter().map(|&link| self.scenario.link(link));
@@ -106,13 +114,16 @@ impl Turn<'_> {
             }
             Event::Expire(timer) => {
                 self.rank.timers.retain(|&armed| armed != timer);
+                if let Timer::HoldLimit(send) = timer {
+                    self.rank.open.entry(send).and_modify(|open| open.hold_time_spent = true);
+                }
                 self.step(Input::Expired(timer));
             }
             Event::Cast => self.cast(),
             Event::Gather(ballots) => self.rank.round = Some(Round::Gathered(ballots)),
             Event::Tally(ballots) => self.tally(ballots),
             Event::Stop => {
-                self.rank.round = None;
+                (self.rank.round, self.rank.stopped) = (None, true);
                 self.step(Input::Stop(injected()));
             }
             Event::Crash => {
@@ -129,70 +140,32 @@ impl Turn<'_> {
         }
     }
 
-    fn open(&mut self, attempt: Attempt) -> &mut Open {
+    /// Notes which requests an event gives cause to fail.
+    fn note_cause(&mut self, event: Event) {
+        match event {
+            Event::Quit | Event::Stop | Event::Crash => self.concerns = u16::MAX,
+            Event::Cancel(attempt) | Event::Abandon(attempt) => self.concern(attempt),
+            Event::Stall(flow)
+            | Event::End { flow, ending: Ending::Failed | Ending::Corrupted, .. } => {
+                self.concern(flow.attempt);
+            }
+            Event::Expire(Timer::Deadline(attempt)) => {
+                if !self.rank.open.get(&attempt).is_some_and(|open| self.is_held(open)) {
+                    self.concern(attempt);
+                }
+            }
+            // The ticket stays usable, so this is no cause for the send to fail.
+            Event::Located(attempt, None) => {
+                if let Some(open) = self.rank.open.get(&attempt) {
+                    self.concerns |= self.scenario.bit(self.rank.index, open.request);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    pub(super) fn open(&mut self, attempt: Attempt) -> &mut Open {
         self.rank.open.get_mut(&attempt).expect("acts name open requests")
-    }
-
-    /// Issues the next send's ticket, once it cannot name an earlier send.
-    fn issue(&mut self) {
-        let rank = &mut self.rank;
-        if let Some(id) = rank.next_id(self.scenario).filter(|_| rank.index == 0 && !rank.dead) {
-            let ticket = self.values.tickets.number(rank.core.ticket(ADDRESS.into(), id));
-            rank.tickets[rank.outcomes.len()].get_or_insert(ticket);
-        }
-    }
-
-    fn ticket(&self, issued: Option<u32>, id: u64) -> Ticket {
-        issued.map_or(Ticket::new(ADDRESS, id), |ticket| self.values.tickets[ticket].clone())
-    }
-
-    /// Takes the next request of the script.
-    fn begin(&mut self) -> (u8, u64) {
-        self.issue();
-        let next = (self.rank.next_request(), self.rank.next_id(self.scenario));
-        self.rank.outcomes.push(None);
-        (next.0, next.1.expect("the script goes on"))
-    }
-
-    fn submit(&mut self, ticket: Option<u32>) {
-        let (request, id) = self.begin();
-        let block = self.rank.free_block().expect("a block is free");
-        let tables = Arc::new(vec![vec![Some(block.into())]]);
-        let submission = match self.side() {
-            Side::Ctx => Submission::send(id, 1, tables),
-            Side::Gen => {
-                let want = Arc::new(Want { tokens: 1, ranges: vec![Vec::from([0..1; 1])] });
-                Submission::receive(self.ticket(ticket, id), want, tables)
-            }
-        };
-        self.admit(request, Some((submission, block)), id);
-    }
-
-    fn refuse(&mut self, ticket: Option<u32>) {
-        let (request, id) = self.begin();
-        match self.side() {
-            Side::Ctx => self.admit(request, None, id),
-            Side::Gen => {
-                self.rank.outcomes[usize::from(request)] = Some(Outcome::Failed);
-                self.step(Input::Decline(self.ticket(ticket, id), id));
-            }
-        }
-    }
-
-    fn gate(&mut self, attempt: Attempt) {
-        self.open(attempt).gates += 1;
-        let Open { request, block, gates, .. } = *self.open(attempt);
-        if self.side() == Side::Gen {
-            return self.step(Input::Writable(attempt));
-        }
-        let block = usize::from(block.expect("a live send has its block"));
-        self.rank.blocks[block].cells[0][usize::from(gates) - 1] = Some(request);
-        self.step(if gates == self.scenario.parts {
-            let aux = aux(request, self.rank.index, self.scenario.ctx);
-            Input::Ready { attempt, part: Part::ALL, aux }
-        } else {
-            Input::Ready { attempt, part: Part { layers: 0..gates.into(), tokens: 1 }, aux: None }
-        });
     }
 
     /// An operation moves its bytes at the last moment before it ends.
@@ -206,7 +179,8 @@ impl Turn<'_> {
             Side::Ctx => Some(block.cells[0]),
             Side::Gen => mapped.or(engine.chunks.pop_front()),
         };
-        let cells = offered.filter(|_| ending == Ending::Done).unwrap_or_default();
+        let cells =
+            offered.filter(|_| ending == Ending::Done && !engine.astray).unwrap_or_default();
         if side == Side::Gen && ending != Ending::Aborted {
             let source = usize::from(self.scenario.ends(link)[0]);
             block.cells[source][parts.clone()].copy_from_slice(&cells[parts.clone()]);
@@ -231,7 +205,7 @@ impl Turn<'_> {
 
     fn cast(&mut self) {
         let rank = &mut self.rank;
-        let votes = self.scenario.split_rounds && self.scenario.team(rank.index).len() > 1;
+        let votes = self.scenario.split_rounds && self.scenario.votes(rank.index);
         rank.round = (votes && !rank.is_down())
             .then(|| Round::Cast(self.values.ballots.number(rank.core.ballot())));
     }

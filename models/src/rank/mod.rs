@@ -1,25 +1,30 @@
 //! One rank: the real core, and around it a caller, a driver, a copy engine and ghost memory.
 
 mod audit;
+mod caller;
 mod driver;
 mod events;
+mod record;
+mod review;
+mod status;
 
 use std::collections::{BTreeMap, VecDeque};
 
+use kvferry::Ticket;
 use kvferry::internals::proto::{
-    Attempt, Ballot, Core, CoreConfig, Decline, Flow, RankId, Timer, ToCtx, ToGen,
+    Attempt, Ballot, Core, CoreConfig, Decline, Flow, Link, RankId, Stage, Timer, ToCtx, ToGen,
 };
-use kvferry::{Side, Ticket};
 
 pub(crate) use audit::Summary;
 pub(crate) use driver::{Emitted, Turn};
 pub(crate) use events::Event;
 
+use self::record::Record;
 use crate::Scenario;
 use crate::table::Table;
 
-/// Most ranks in a team, and most parts in a send.
-pub(crate) const MOST: usize = 3;
+/// Most ranks in a team, parts in a send, and requests in a script.
+pub(crate) const MOST: usize = 4;
 
 /// The lease that the models give the core: a block's number.
 pub type Lease = u8;
@@ -45,19 +50,37 @@ pub(crate) struct Values {
 struct Block {
     /// The attempt that the caller gave it to.
     holder: Option<Attempt>,
+    /// The holder's readiness event has yet to fire.
+    awaited: bool,
     /// By source rank on gen. Ctx uses the first.
     cells: [Cells; MOST],
 }
 
 /// A request that the caller has no answer to yet.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 struct Open {
     request: u8,
     block: Option<Lease>,
     /// Readiness events that have fired.
     gates: u8,
+    /// The entries that a send's table has gained.
+    grown: u8,
+    /// It has neither failed nor finished on this rank.
+    live: bool,
     locating: bool,
     abandoned: bool,
+    hold_time_spent: bool,
+    /// The caller has declined its ticket since.
+    declined: bool,
+}
+
+/// One of gen's holds that has not ended.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+struct Hold {
+    /// The receive that it is for.
+    request: u8,
+    /// Empty until ctx has been told.
+    links: Vec<Link>,
 }
 
 /// A flow, as its back end sees it.
@@ -67,6 +90,10 @@ struct Engine {
     block: Lease,
     /// The ctx block that a mapped flow reads.
     source: Option<Lease>,
+    /// The parts below this have their entry in the table that the flow knows.
+    known: u8,
+    /// An operation has started without its entry, so the flow moves junk.
+    astray: bool,
     /// The parts below this have been moved.
     mark: u8,
     /// For each unended operation, the mark that it reaches.
@@ -82,6 +109,8 @@ struct Engine {
 pub(crate) enum Outcome {
     Completed,
     Failed,
+    /// The script declined it, or every receiver did.
+    Declined,
     Late,
     /// The rank had stopped or died, so its teammates may have another outcome.
     Stopped,
@@ -101,11 +130,20 @@ pub(crate) struct Rank {
     index: u8,
     instance: u64,
     dead: bool,
+    stopped: bool,
+    /// Noted only where there are holds, which a caller that quits leaves behind.
+    has_quit: bool,
     core: Core<Lease>,
     blocks: Vec<Block>,
     /// For each request of the script that has begun, how it ended.
     outcomes: Vec<Option<Outcome>>,
     open: BTreeMap<Attempt, Open>,
+    holds: BTreeMap<Attempt, Hold>,
+    /// The next request's ticket has been held.
+    held_next: bool,
+    /// How many of the scenario's further declines have been made.
+    declined: u8,
+    record: Record,
     /// The newest attempt.
     attempts: u64,
     /// On ctx rank 0, each send's ticket. The router keeps them through a crash.
@@ -124,7 +162,7 @@ impl Rank {
         let setup = CoreConfig {
             rank_id,
             max_requests: usize::from(scenario.blocks) + 1,
-            independent: false,
+            independent: scenario.independent.contains(&scenario.side(index)),
             max_parked: scenario.capacity,
             max_holds: scenario.capacity,
             history: scenario.capacity,
@@ -133,6 +171,12 @@ impl Rank {
             index,
             instance,
             dead: false,
+            stopped: false,
+            has_quit: false,
+            holds: BTreeMap::new(),
+            held_next: false,
+            declined: 0,
+            record: Record::default(),
             core: Core::new(setup),
             blocks: vec![Block::default(); scenario.blocks.into()],
             outcomes: Vec::new(),
@@ -165,11 +209,15 @@ impl Rank {
     }
 
     fn is_down(&self) -> bool {
-        self.dead || self.core.stopped().is_some()
+        self.dead || self.stopped
     }
 
-    fn gates(scenario: &Scenario, side: Side) -> u8 {
-        if side == Side::Ctx { scenario.parts } else { 1 }
+    fn has_restarted(&self, scenario: &Scenario) -> bool {
+        self.instance != u64::from(scenario.team(self.index).start)
+    }
+
+    fn is_live(&self, attempt: Attempt) -> bool {
+        self.core.stage(attempt).is_some_and(|stage| stage < Stage::Draining)
     }
 
     /// The id of the next request, once no request with that id is open.
@@ -183,8 +231,12 @@ impl Rank {
         self.blocks.iter().position(|block| block.holder.is_none()).map(|block| block as Lease)
     }
 
-    /// Whether an operation may still read or write a block.
+    /// Whether an operation, or the work behind a readiness event, may still read or write a block.
     fn is_touched(&self, block: Lease) -> bool {
-        self.engines.values().any(|engine| engine.block == block && !engine.running.is_empty())
+        self.blocks[usize::from(block)].awaited
+            || self
+                .engines
+                .values()
+                .any(|engine| engine.block == block && !engine.running.is_empty())
     }
 }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use kvferry::internals::backend::host;
 use kvferry::internals::layout::{End, Plan, Tile};
-use kvferry::internals::proto::{FlowSpec, Tables};
+use kvferry::internals::proto::{self, FlowSpec};
 use kvferry::{Cause, Error};
 
 use super::*;
@@ -30,7 +30,8 @@ pub(super) struct Engine {
 
 impl Engine {
     pub fn touches(&self, lease: &Lease) -> bool {
-        !self.running.is_empty() && self.job.tables[0] == lease.0
+        let shared = |block: &Option<u32>| block.is_some() && lease.0.contains(block);
+        !self.running.is_empty() && self.job.tables[0].iter().any(shared)
     }
 }
 
@@ -45,15 +46,21 @@ impl Simulation {
         &mut self,
         rank: usize,
         flow: Flow,
-        part: Part,
-        theirs: Option<Arc<Tables>>,
+        proto::Operation { part, send_tokens, source }: proto::Operation,
     ) -> Checked {
         let pairing = self.pair(self.wires[flow.link.id as usize].ends).pairing.clone();
         let engine = self.ranks[rank].engines.get_mut(&flow).ok_or("no such flow")?;
+        if let Some(grown) = source.clone().filter(|_| rank < TEAM) {
+            engine.job.tables = grown;
+        }
         let ours = Some(engine.job.tables.clone());
-        let (src, dst) = if rank < TEAM { (ours, None) } else { (theirs, ours) };
-        let new = || Plan::new(pairing, engine.job.want.clone(), engine.job.want.tokens, src, dst);
-        let plan = engine.plan.take().map_or_else(new, Ok).map_err(|error| error.to_string())?;
+        let (src, dst) = if rank < TEAM { (ours, None) } else { (source.clone(), ours) };
+        let plan = match (engine.plan.take(), source) {
+            (None, _) => Plan::new(pairing, engine.job.want.clone(), send_tokens, src, dst),
+            (Some(mut plan), Some(grown)) => plan.update_source(grown).map(|()| plan),
+            (Some(plan), None) => Ok(plan),
+        };
+        let plan = plan.map_err(|error| error.to_string())?;
         let mut planned =
             engine.plan.insert(plan).advance([&part]).map_err(|error| error.to_string())?;
         let tiles = std::iter::from_fn(|| planned.cut(self.tile_bytes)).collect();

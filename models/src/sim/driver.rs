@@ -9,6 +9,7 @@ impl Simulation {
     pub(super) fn handle(&mut self, rank: usize, event: Event) -> Checked {
         match event {
             Event::Submit { lane, tries } => return self.submit(rank, lane, tries),
+            Event::Hold(ticket, id) => return self.hold(rank, ticket, id),
             Event::Produce(attempt, part) => return self.produce(rank, attempt, part),
             Event::Locate(attempt) if self.strikes(200) => {
                 let error = Error::new(Cause::Unreachable, "injected");
@@ -66,18 +67,24 @@ impl Simulation {
                 Output::ToCtx(link, message) => self.post(link, 0, Input::FromGen(link, message)),
                 Output::ToGen(link, message) => self.post(link, 1, Input::FromCtx(link, message)),
                 Output::Open(flow, job) => self.open(rank, flow, job)?,
-                Output::Start(flow, operation) => {
-                    self.start(rank, flow, operation.part, operation.source)?;
-                }
+                Output::Start(flow, operation) => self.start(rank, flow, operation)?,
                 Output::Halt(flow) => self.halt(rank, flow),
                 Output::Arm(timer) => {
-                    let due = self.now + if let Timer::Drain(_) = timer { DRAIN } else { DEADLINE };
+                    let length = match timer {
+                        Timer::Drain(_) => DRAIN,
+                        Timer::HoldLimit(_) => HOLD_LIMIT,
+                        Timer::Deadline(_) | Timer::Forget(_) => DEADLINE,
+                    };
+                    let due = self.now + length;
                     self.ranks[rank].timers.insert(timer, due);
                     self.at(due, rank, Event::Timer(timer));
                 }
                 Output::Disarm(timer) => drop(self.ranks[rank].timers.remove(&timer)),
                 Output::Finished(finished) => self.finish(rank, finished)?,
                 Output::Release(_, lease) => self.release(rank, lease)?,
+                Output::HoldEnded(_, Some(error)) if self.rarity.is_none() => {
+                    return Err(format!("a hold failed after the faults had stopped: {error}"));
+                }
                 Output::HoldEnded(..) | Output::Warn(..) | Output::Forgotten(_) => {}
                 Output::Sever(_, error) => {
                     return Err(format!("a correct peer is severed: {error}"));

@@ -1,14 +1,15 @@
 //! A seeded simulation of a world too large to enumerate: eight ranks on each side move real
 //! bytes through the real core, planner and copier.
 //!
-//! The seed picks the sharding, the paging, the links, the fault rate and every delay. Faults
-//! strike during the first three quarters of the requests. Then the world must come to rest with
-//! nothing leaked, and every later request must complete.
+//! The seed picks the sharding, the paging, the links, which teams vote, each request's features,
+//! the fault rate and every delay. Faults strike during the first three quarters of the requests.
+//! Then the world must come to rest with nothing leaked, and every later request must complete.
 
 mod caller;
 mod copies;
 mod driver;
 mod pool;
+mod router;
 
 use std::collections::BTreeMap;
 use std::hash::{Hash, Hasher};
@@ -19,15 +20,16 @@ use kvferry::internals::layout::{Pairing, route};
 use kvferry::internals::proto::{
     Attempt, Ballot, Core, CoreConfig, Flow, Input, Link, Part, RankId, Timer,
 };
-use kvferry::{Element, Geometry, Order, Paging, Shard};
+use kvferry::{Element, Geometry, Order, Paging, RequestId, Shard, Ticket};
 
-use caller::{Lane, Open};
+use caller::Open;
 use copies::Engine;
 use pool::{Lease, Pool};
+use router::Lane;
 
 /// Ranks on each side. Ctx's are numbered first.
 const TEAM: usize = 8;
-/// Requests in flight on each side. Each lane reuses one id.
+/// Requests in flight on each side.
 const LANES: usize = 4;
 const LAYERS: u32 = 4;
 const MAX_TOKENS: u32 = 20;
@@ -35,12 +37,20 @@ const MAX_TOKENS: u32 = 20;
 const STEP: u64 = 16;
 const DRAIN: u64 = 500;
 const DEADLINE: u64 = 4000;
+/// How long gen queues a receive whose ticket it holds.
+const QUEUE: u64 = DEADLINE + 500;
+/// Long enough for a send's three receivers to be queued one after another.
+const HOLD_LIMIT: u64 = 3 * QUEUE + 2000;
 
 /// What a simulation did. The same seed gives the same summary.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Summary {
+    /// Receives that were begun or declined. A send may have several.
+    pub receives: u64,
     /// Receives that completed, with every byte checked.
     pub completed: u64,
+    /// How many of those used each feature.
+    pub completed_with: BTreeMap<&'static str, u64>,
     /// Receives that failed, by cause.
     pub failed: BTreeMap<&'static str, u64>,
     /// Faults that were injected.
@@ -67,6 +77,7 @@ enum Event {
         lane: usize,
         tries: u32,
     },
+    Hold(Ticket, RequestId),
     Produce(Attempt, Part),
     Locate(Attempt),
     Step(Input),
@@ -119,17 +130,19 @@ struct Simulation {
     limit: u64,
     /// One in this many requests brings a fault. None do once the world has healed.
     rarity: Option<u32>,
+    /// Whether each side's ranks do not vote.
+    independent: [bool; 2],
     checksums: bool,
     tile_bytes: u64,
     summary: Summary,
 }
 
-fn core(rank: usize, instance: u64) -> Core<Lease> {
+fn core(rank: usize, instance: u64, independent: bool) -> Core<Lease> {
     let rank_id = RankId { instance, rank: (rank % TEAM) as u32, size: TEAM as u32 };
     Core::new(CoreConfig {
         rank_id,
-        independent: false,
-        max_holds: LANES,
+        independent,
+        max_holds: 2 * LANES,
         max_requests: LANES,
         max_parked: 2 * LANES,
         history: 256,
@@ -155,8 +168,9 @@ impl Simulation {
     fn new(seed: u64) -> kvferry::Result<Self> {
         let mut rng = Rng::with_seed(seed);
         let geometry = Geometry::attention(LAYERS, [1, 3, 8][rng.usize(..3)], 4, Element::Bf16);
-        let mut ranks = Vec::new();
-        for side in 0..2 {
+        // Any four seeds in a row have every pairing of voting and independent teams.
+        let (mut ranks, independent) = (Vec::new(), [seed & 2 != 0, seed & 1 == 0]);
+        for (side, independent) in independent.into_iter().enumerate() {
             let (pp, block_tokens) = (1 << rng.u32(..3), rng.u32(2..=8));
             let blocks = (LANES as u32 + 1) * MAX_TOKENS.div_ceil(block_tokens);
             let order = if rng.bool() { Order::Hnd } else { Order::Nhd };
@@ -166,7 +180,7 @@ impl Simulation {
                 let pool = Pool::new(geometry.layout(shard, paging)?);
                 let (open, timers, engines, ballot) = Default::default();
                 ranks.push(Rank {
-                    core: core(rank, side as u64),
+                    core: core(rank, side as u64, independent),
                     pool,
                     open,
                     timers,
@@ -198,6 +212,7 @@ impl Simulation {
             begun: 0,
             limit: 0,
             rarity: Some(rng.u32(2..8)),
+            independent,
             checksums: rng.bool(),
             tile_bytes: rng.u64(16..512),
             summary: Summary::default(),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use kvferry::Layout;
-use kvferry::internals::proto::Part;
+use kvferry::internals::proto::{Part, Tables};
 
 const SCRIBBLE: u8 = 0xA5;
 
@@ -42,6 +42,12 @@ impl Pool {
         let enough = self.free.len() >= (first..end).len();
         let mut pick = || self.free.swap_remove(rng.usize(..self.free.len()));
         enough.then(|| Lease((0..end).map(|at| (at >= first).then(&mut pick)).collect()))
+    }
+
+    /// A lease's tables, with only the blocks that hold the first tokens.
+    pub fn tables_up_to(&self, table: &[Option<u32>], tokens: u32) -> Arc<Tables> {
+        let entries = (0..).step_by(self.block_tokens() as usize).zip(table);
+        Arc::new(vec![entries.map(|(first, block)| block.filter(|_| first < tokens)).collect()])
     }
 
     /// The caller scribbles on its blocks the moment that it has them back.

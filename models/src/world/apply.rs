@@ -22,10 +22,19 @@ impl Cursor<'_> {
         let (team, end) = (self.scenario.team(rank), self.end(rank));
         let event = match act {
             Act::Submit => Event::Submit { ticket: self.ticket(rank).flatten() },
-            Act::Refuse if end == 0 => Event::Refuse { ticket: None },
+            Act::Hold => Event::Hold { ticket: self.ticket(rank).flatten() },
+            Act::Release(hold) => Event::Release(hold),
+            Act::Decline => {
+                Event::Decline { ticket: self.ticket_of(rank, self.rank(rank).next - 1).flatten() }
+            }
+            Act::Grow(attempt) => Event::Grow(attempt),
+            Act::Refuse if end == 0 || !self.scenario.votes(rank) => {
+                Event::Refuse { ticket: self.ticket(rank).flatten() }
+            }
             Act::Refuse => {
-                let ticket = self.ticket(rank).flatten();
-                return team.for_each(|mate| self.tell(mate, Event::Refuse { ticket }));
+                return team.for_each(|mate| {
+                    self.tell(mate, Event::Refuse { ticket: self.ticket(mate).flatten() });
+                });
             }
             Act::Quit => Event::Quit,
             Act::Gate(attempt) => Event::Gate(attempt),
@@ -111,6 +120,10 @@ impl Cursor<'_> {
         let reaction = self.store.react(self.scenario, (*at, event), Self::calls(&mut self.steps));
         *at = reaction.rank;
         self.state.broken = self.state.broken.or(reaction.broken);
+        // A lost link is no cause for a receive that has yet to begin.
+        let sends = (1 << MOST) - 1;
+        let reach = if let Event::LinkDown(_) = event { self.begun() | sends } else { u16::MAX };
+        self.state.concerned |= reaction.concerns & reach;
         let far = 1 - self.end(rank);
         for index in reaction.emitted.0..reaction.emitted.1 {
             let emitted = self.store.emitted[index as usize];

@@ -4,7 +4,7 @@ use kvferry::Side;
 
 use super::Cursor;
 use crate::rank::{Event, Gathered, MOST, Round};
-use crate::{Act, Action, Fault};
+use crate::{Act, Action, Fault, TicketKind};
 
 impl Cursor<'_> {
     pub(super) fn enabled(&mut self, actions: &mut Vec<Action>) {
@@ -33,6 +33,14 @@ impl Cursor<'_> {
         if self.can_begin(rank) && self.rank(rank).block_is_free {
             offer(Act::Submit);
         }
+        if self.rank(rank).may_hold && self.can_begin(rank) {
+            offer(Act::Hold);
+        }
+        if self.rank(rank).may_decline
+            && self.ticket_of(rank, self.rank(rank).next - 1) != Some(None)
+        {
+            offer(Act::Decline);
+        }
         for (link, end) in self.links(rank) {
             let wire = self.state.wires[usize::from(link)];
             if wire.inbound[end] != 0 {
@@ -44,7 +52,7 @@ impl Cursor<'_> {
         }
         let team = self.scenario.team(rank);
         let any_down = team.clone().any(|mate| self.rank(mate).down);
-        if any_down && !self.rank(rank).down {
+        if any_down && !self.rank(rank).down && self.scenario.votes(rank) {
             offer(Act::Lose);
         }
         if rank != team.start {
@@ -73,6 +81,7 @@ impl Cursor<'_> {
         // A decline takes no part in the vote, so a team's ranks must all make it.
         let mut team = self.scenario.team(rank);
         let together = self.scenario.side(rank) == Side::Ctx
+            || !self.scenario.votes(rank)
             || (rank == team.start
                 && team.all(|it| self.can_begin(it) && self.rank(it).next == self.rank(rank).next));
         if self.scenario.faults.contains(&Fault::Refuse) && self.can_begin(rank) && together {
@@ -86,8 +95,12 @@ impl Cursor<'_> {
 
     /// If a rank's next request needs a ticket from ctx, that ticket once it is issued.
     pub(super) fn ticket(&self, rank: u8) -> Option<Option<u32>> {
-        let receive = self.scenario.receives.get(usize::from(self.rank(rank).next))?;
-        (self.scenario.side(rank) == Side::Gen && receive.stamped)
+        self.ticket_of(rank, self.rank(rank).next)
+    }
+
+    pub(super) fn ticket_of(&self, rank: u8, request: u8) -> Option<Option<u32>> {
+        let receive = self.scenario.script(rank).get(usize::from(request))?;
+        (self.scenario.side(rank) == Side::Gen && receive.ticket != TicketKind::Plain)
             .then(|| self.rank(0).tickets[usize::from(receive.send)])
     }
 
@@ -107,7 +120,7 @@ impl Cursor<'_> {
     /// Rounds that change no core are left out, so that a cycle needs no excuse of fairness.
     fn round_matters(&mut self, rank: u8) -> bool {
         let team = self.scenario.team(rank);
-        let voted = team.len() > 1 && team.clone().any(|mate| self.rank(mate).has_votes);
+        let voted = self.scenario.votes(rank) && team.clone().any(|mate| self.rank(mate).has_votes);
         let Some(ballots) = self.ballots(rank).filter(|_| voted) else { return false };
         team.into_iter().any(|mate| {
             let from = self.state.ranks[usize::from(mate)];

@@ -2,6 +2,7 @@
 
 mod apply;
 mod enabled;
+mod isolation;
 mod judge;
 mod store;
 
@@ -13,7 +14,7 @@ use crate::rank::{Event, Rank, Summary};
 use crate::{Action, Call, Case, Property, Scenario, Step, diagram};
 use store::Store;
 
-const MAX_RANKS: usize = 4;
+const MAX_RANKS: usize = 6;
 
 /// A pair that has used up its share of these cannot connect again.
 const MAX_LINKS: usize = 8;
@@ -33,6 +34,8 @@ pub struct State {
     ranks: [u32; MAX_RANKS],
     wires: [Wire; MAX_LINKS],
     budget: u8,
+    /// The requests that have had cause to fail, by [`Scenario::bit`].
+    concerned: u16,
     /// Follows from the other fields.
     cases: u32,
     pub(crate) broken: Option<Property>,
@@ -41,7 +44,7 @@ pub struct State {
 impl std::hash::Hash for State {
     /// Packs every field, since stateright tells states apart by their hashes alone.
     fn hash<H: std::hash::Hasher>(&self, hasher: &mut H) {
-        let Self { ranks, wires, budget, cases, broken } = self;
+        let Self { ranks, wires, budget, concerned, cases, broken } = self;
         for pair in ranks.chunks(2) {
             hasher.write_u64(u64::from(pair[0]) << 32 | u64::from(pair[1]));
         }
@@ -50,7 +53,8 @@ impl std::hash::Hash for State {
             hasher.write_u64(flags << 32 | u64::from(inbound[0]) << 16 | u64::from(inbound[1]));
         }
         let broken = broken.map_or(0, |property| property as u64 + 1);
-        hasher.write_u64(u64::from(*cases) << 16 | u64::from(*budget) << 8 | broken);
+        let history = u64::from(*concerned) << 8 | u64::from(*budget);
+        hasher.write_u64(u64::from(*cases) << 32 | history << 8 | broken);
     }
 }
 
@@ -107,7 +111,7 @@ impl Cursor<'_> {
 }
 
 impl World {
-    /// The world of a scenario with at most four ranks, and three of anything else.
+    /// The world of a scenario with at most six ranks, two gen teams, and four of anything else.
     pub fn new(scenario: Scenario) -> Self {
         Self { scenario, store: Arc::new(Mutex::new(Store::new())) }
     }
@@ -124,8 +128,9 @@ impl World {
 
     /// The state before anything has happened.
     pub fn start(&self) -> State {
-        let (ranks, wires, cases, broken) = Default::default();
-        let mut at = self.at(State { ranks, wires, budget: self.scenario.budget, cases, broken });
+        let (ranks, wires, concerned, cases, broken) = Default::default();
+        let budget = self.scenario.budget;
+        let mut at = self.at(State { ranks, wires, budget, concerned, cases, broken });
         for index in 0..self.scenario.ranks() {
             let instance = self.scenario.team(index).start.into();
             let rank = Rank::new(&self.scenario, index, instance);

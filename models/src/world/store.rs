@@ -15,6 +15,7 @@ use crate::{Call, Case, Property, Scenario};
 pub(super) struct Reaction {
     pub rank: u32,
     pub broken: Option<Property>,
+    pub concerns: u16,
     /// A range of [`Store::emitted`].
     pub emitted: (u32, u32),
 }
@@ -63,17 +64,24 @@ impl Store {
             return *known;
         }
         let (values, rank) = (&mut self.values, self.ranks[from].clone());
-        let mut turn = Turn { scenario, values, rank, emitted: Vec::new(), broken: None, calls };
+        let (emitted, broken, concerns) = Default::default();
+        let mut turn = Turn { scenario, values, rank, emitted, broken, concerns, calls };
         if catch_unwind(AssertUnwindSafe(|| turn.handle(event))).is_err() {
-            return Reaction { rank: from, broken: Some(Property::Orderly), emitted: (0, 0) };
+            return Reaction {
+                rank: from,
+                broken: Some(Property::Orderly),
+                concerns,
+                emitted: (0, 0),
+            };
         }
-        let Turn { rank, emitted, broken, .. } = turn;
+        let Turn { rank, emitted, broken, concerns, .. } = turn;
         let rank = self.number(scenario, rank);
         let first = self.emitted.len() as u32;
         self.emitted.extend(emitted);
         let reaction = Reaction {
             rank,
             broken: broken.or(self.summaries[rank as usize].broken),
+            concerns,
             emitted: (first, self.emitted.len() as u32),
         };
         self.reactions.insert((from, event), reaction);
