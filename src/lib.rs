@@ -34,6 +34,8 @@
 //!   and promise nothing.
 // The private modules that `internals` opens are no documented surface.
 #![cfg_attr(feature = "internals", allow(missing_docs))]
+// Detached requests are reached only through `bindings`. A build with it finds dead code.
+#![cfg_attr(not(feature = "bindings"), allow(dead_code))]
 
 #[cfg(not(target_os = "linux"))]
 compile_error!("kvferry runs only on Linux");

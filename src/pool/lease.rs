@@ -35,7 +35,8 @@ impl Lease {
     }
 
     /// Writes one buffer from a dense `[this rank's heads, tokens, head_dim]` array on the host.
-    /// Recurrent state has one token. Tokens that this rank does not keep are skipped.
+    /// Recurrent state has one token, and a compressed or opaque cache has its
+    /// [entries](crate::Layout::entries) in place of tokens. Tokens that this rank does not keep are skipped.
     ///
     /// # Errors
     /// [`InvalidInput`](crate::Cause::InvalidInput) if this rank has no such buffer or `values` has

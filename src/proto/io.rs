@@ -29,11 +29,13 @@ pub enum Direction {
 
 impl Submission {
     /// A send that its first receive ends.
+    #[cfg(any(test, feature = "internals"))]
     pub fn send(id: RequestId, tokens: u32, tables: Arc<Tables>) -> Self {
         Self { id, tables, awaits: false, direction: Direction::Send { tokens, receivers: None } }
     }
 
     /// A receive of a whole send, under the ticket's id.
+    #[cfg(any(test, feature = "internals"))]
     pub fn receive(ticket: Ticket, want: Arc<Want>, tables: Arc<Tables>) -> Self {
         let id = ticket.id;
         let direction = Direction::Receive { ticket, want, prefix: false };

@@ -8,9 +8,12 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
 use self::rig::{ID, LINK, Outcome, Rig, Setting, explore, outcome};
+use crate::bindings::{PendingCall, detach_receive};
 use crate::proto::{Ask, Attempt, Input, RankId, Timer, ToCtx};
 use crate::sync::DriverWaker;
-use crate::{Cause, Readiness, ReceiveFuture, SendRequest, Side, State, Wait};
+use crate::{
+    Cause, Readiness, ReceiveFuture, ReceiveRequest, SendRequest, Side, State, Ticket, Wait,
+};
 
 const ALONE: Setting = Setting { spin: Duration::ZERO, teammates: 0 };
 
@@ -18,12 +21,12 @@ const ALONE: Setting = Setting { spin: Duration::ZERO, teammates: 0 };
 const LONG: Duration = Duration::from_secs(3600);
 
 fn block_on(mut future: ReceiveFuture) -> Outcome {
-    let bell = Arc::<DriverWaker>::default();
-    let waker = Waker::from(bell.clone());
+    let parked = Arc::<DriverWaker>::default();
+    let waker = Waker::from(parked.clone());
     loop {
         match Pin::new(&mut future).poll(&mut Context::from_waker(&waker)) {
             Poll::Ready(ended) => return outcome(ended),
-            Poll::Pending => bell.sleep(),
+            Poll::Pending => parked.sleep(),
         }
     }
 }
@@ -112,10 +115,10 @@ fn completion_against_shutdown() {
 
 #[test]
 fn a_submission_against_shutdown() {
-    explore(ALONE, &[(false, Err(Cause::ShutDown)), (true, Err(Cause::ShutDown))], |rig| {
-        let (readiness, _never) = Readiness::manual();
+    let shut_down = Err(Cause::ShutDown);
+    explore(ALONE, &[(false, shut_down), (true, shut_down), (true, Ok(()))], |rig| {
         let submits = rig.meanwhile(|rig| {
-            let opened = rig.transceiver.request_and_receive_async(rig.request().after(readiness));
+            let opened = rig.transceiver.request_and_receive_async(rig.request());
             (opened.is_ok(), outcome(opened.and_then(|receiving| receiving.wait())))
         });
         rig.driven(None, || {});
@@ -164,7 +167,16 @@ fn an_ask_wakes_a_scheduler() {
     explore(ALONE, &[vec![ID]], |rig| {
         let asks = rig.meanwhile(|rig| {
             let (rank_id, want) = (RankId { instance: 1, rank: 0, size: 1 }, Arc::default());
-            let ask = Ask { id: ID, attempt: Attempt(1), epoch: None, rank_id, want };
+            let ask = Ask {
+                id: ID,
+                attempt: Attempt(1),
+                epoch: None,
+                rank_id,
+                want,
+                receive: ID.into(),
+                prefix: false,
+                version_1: false,
+            };
             rig.shared.step(Input::FromGen(LINK, ToCtx::Ask(ask)));
         });
         let prepared = rig.transceiver.prepare_context_requests(&[ID], LONG).unwrap();
@@ -179,7 +191,7 @@ fn the_end_of_a_drain_wakes_a_voter() {
         let (receiving, flow) = rig.copying();
         receiving.cancel();
         let ends = rig.meanwhile(move |rig| rig.shared.step(rig.end_copy(flow)));
-        rig.shared.wait(None, |state| state.ended_here(flow.attempt));
+        rig.shared.wait(None, move |state| state.endpoint().ended_here(flow.attempt));
         rig.shared.step(Input::Tally(vec![rig.shared.read(|state| state.core().ballot()); 2]));
         ends.join().map(|()| outcome(receiving.wait())).unwrap()
     });
@@ -239,5 +251,52 @@ fn a_task_is_never_dropped_under_the_lock() {
         });
         drop(future);
         ends.join().map(|()| ended).unwrap()
+    });
+}
+
+#[test]
+fn an_event_against_a_cancel_and_the_drain_timeout() {
+    explore(ALONE, &[false, true], |rig| {
+        let (readiness, trigger) = Readiness::manual();
+        let receiving = rig.transceiver.request_and_receive_async(rig.request().after(readiness));
+        let fires = rig.meanwhile(|rig| {
+            assert_eq!(rig.transceiver.pool().usage().held, 1, "freed before its event");
+            trigger.fire();
+        });
+        rig.transceiver.cancel_request(Side::Gen, ID);
+        rig.shared.step(Input::Expired(Timer::Drain(Attempt(1))));
+        let quarantined = receiving.unwrap().wait().unwrap_err().is_quarantined();
+        fires.join().unwrap();
+        let released = rig.transceiver.check_gen_transfer_status(Wait::NONE).released;
+        assert_eq!(released.len(), usize::from(quarantined));
+        quarantined
+    });
+}
+
+#[test]
+fn an_owner_is_never_dropped_under_the_lock() {
+    explore(ALONE, &[()], |rig| {
+        let lease = rig.transceiver.pool().allocate(1).unwrap().with_owner(Owner(rig.clone()));
+        let (readiness, trigger) = Readiness::manual();
+        let request = ReceiveRequest::new(Ticket::new("ctx:1", ID), lease).after(readiness);
+        let receiving = rig.transceiver.request_and_receive_async(request).unwrap();
+        let fires = rig.meanwhile(|_| trigger.fire());
+        drop(receiving);
+        fires.join().unwrap();
+    });
+}
+
+#[test]
+fn completion_against_a_poll_that_is_waited_for_in_slices() {
+    explore(ALONE, &[false, true], |rig| {
+        let (receiving, flow) = rig.copying_for(detach_receive(rig.request()));
+        drop(receiving);
+        let ends = rig.meanwhile(move |rig| rig.shared.step(rig.end_copy(flow)));
+        let poll = PendingCall::poll(&rig.transceiver, Side::Gen, Wait::ALL);
+        let at_once = poll.wait(Duration::ZERO);
+        assert!(poll.wait(LONG));
+        assert_eq!(poll.into_receipts().len(), 1);
+        assert_eq!(rig.transceiver.pool().usage().held, 0, "reported before it was free");
+        ends.join().map(|()| at_once).unwrap()
     });
 }

@@ -2,14 +2,12 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::task::Waker;
 use std::time::Duration;
 
 use loom::thread::JoinHandle;
 
-use crate::driver::Gates;
-use crate::proto::{Flow, Input, Link, Offer, Output, Part, RankId, ToCtx, ToGen};
-use crate::shared::{DriverCommand, DriverEvent, InFlight, Shared, State};
+use crate::proto::{Flow, Input, Link, Offer, Output, Part, RankId, Seal, ToCtx, ToGen};
+use crate::shared::{DriverCommand, DriverEvent, InFlight, Shared, SharedState};
 use crate::sync::DriverWaker;
 use crate::{
     Cause, Config, Element, Failed, Geometry, Lease, Memory, Paging, Pool, ReceiveRequest,
@@ -38,7 +36,7 @@ pub fn outcome(ended: Result<Received, Failed<Lease>>) -> Outcome {
 pub struct Rig {
     pub transceiver: Transceiver,
     pub shared: Arc<Shared>,
-    bell: Arc<DriverWaker>,
+    waker: Arc<DriverWaker>,
 }
 
 /// What differs from a lone rank that does not spin.
@@ -64,13 +62,13 @@ where
         let (pool, config) = (pool.clone(), config.clone());
         let run = spawn(move || {
             let rank_id = RankId { instance: 0, rank: 0, size: 1 + setting.teammates };
-            let bell = Arc::<DriverWaker>::default();
-            let shared = Arc::new(Shared::new(rank_id, &config, bell.clone().into()));
+            let waker = Arc::<DriverWaker>::default();
+            let shared = Shared::new(rank_id, &config, waker.clone().into());
             let transceiver = Transceiver::around(shared.clone(), &pool, config, "ctx:1");
-            let rig = Arc::new(Rig { transceiver, shared, bell });
+            let rig = Arc::new(Rig { transceiver, shared, waker });
             let result = race(&rig);
             assert_eq!(pool.usage().held, 0, "a block has leaked");
-            rig.shared.read(|state| assert!(state.core().rows() == 0 && state.is_empty()));
+            rig.shared.read(|state| assert!(state.is_empty()));
             result
         });
         let result = run.join().unwrap();
@@ -88,16 +86,20 @@ impl Rig {
 
     /// A receive that has its seal, and whose one copy is running.
     pub fn copying(&self) -> (Receiving, Flow) {
-        let receiving = self.transceiver.request_and_receive_async(self.request()).unwrap();
+        self.copying_for(self.request())
+    }
+
+    pub fn copying_for(&self, request: ReceiveRequest) -> (Receiving, Flow) {
+        let receiving = self.transceiver.request_and_receive_async(request).unwrap();
         let attempt = self.shared.read(|state| state.core().attempt(crate::Side::Gen, ID)).unwrap();
-        let offer = Offer { attempt, part: Part::ALL, tables: None, aux: None };
+        let offer = Offer::new(attempt, Part::ALL);
         let inputs = [
             Input::Located { attempt, team: vec![LINK].into() },
             Input::FromCtx(LINK, ToGen::Offer(offer)),
-            Input::FromCtx(LINK, ToGen::Sealed { attempt, digest: 0 }),
+            Input::FromCtx(LINK, ToGen::Sealed { attempt, seal: Seal::default() }),
         ];
         self.shared.exchange(&mut inputs.map(DriverEvent::Input).into());
-        (receiving, Flow { attempt, link: LINK })
+        (receiving, Flow::of_receive(attempt, LINK))
     }
 
     /// The report that a copy has ended. Its block must have been held until now.
@@ -119,35 +121,31 @@ impl Rig {
     pub fn driven<T>(self: &Arc<Self>, running: Option<Flow>, body: impl FnOnce() -> T) -> T {
         let driver = self.meanwhile(move |rig| rig.drive(running));
         let result = body();
-        self.shared.update(State::shut_down);
+        self.shared.update(SharedState::shut_down);
         driver.join().unwrap();
         result
     }
 
     /// Calls the shared state as the driver's loop does. Every peer answers at once.
     fn drive(&self, running: Option<Flow>) {
-        let (mut gates, mut exits) = (Gates::new(Waker::from(self.bell.clone())), false);
-        let mut reports =
+        let mut exits = false;
+        let mut events =
             Vec::from_iter(running.map(|flow| DriverEvent::Input(self.end_copy(flow))));
         loop {
-            gates.open_fired(&mut reports);
-            let busy = self.shared.may_have_work() || !reports.is_empty();
-            for work in if busy { self.shared.exchange(&mut reports) } else { Vec::new() } {
-                match work {
+            let busy = self.shared.may_have_work() || !events.is_empty();
+            for command in if busy { self.shared.exchange(&mut events) } else { Vec::new() } {
+                match command {
                     DriverCommand::Core(output) => {
-                        reports.extend(self.answer(output).map(DriverEvent::Input))
+                        events.extend(self.answer(output).map(DriverEvent::Input))
                     }
-                    DriverCommand::Gate(attempt, event, input) => {
-                        gates.add(attempt, event, input, &mut reports);
-                    }
-                    work => exits |= matches!(work, DriverCommand::Exit),
+                    command => exits |= matches!(command, DriverCommand::Exit),
                 }
             }
             if exits && self.shared.read(|state| state.core().open_requests().len() == 0) {
                 return;
             }
-            if !busy && self.shared.rest() {
-                self.bell.sleep();
+            if !busy && self.shared.try_sleep() {
+                self.waker.sleep();
             }
         }
     }
@@ -160,11 +158,11 @@ impl Rig {
             }
             Output::ToCtx(_, ToCtx::Ask(ask)) => {
                 let attempt = ask.attempt;
-                from_ctx(ToGen::Offer(Offer { attempt, part: Part::ALL, tables: None, aux: None }))
+                from_ctx(ToGen::Offer(Offer::new(attempt, Part::ALL)))
             }
-            Output::Start { flow, .. } => Some(self.end_copy(flow)),
+            Output::Start(flow, _) => Some(self.end_copy(flow)),
             Output::ToCtx(_, ToCtx::Read { attempt, digest, .. }) => {
-                from_ctx(ToGen::Sealed { attempt, digest })
+                from_ctx(ToGen::Sealed { attempt, seal: Seal { digest, ..Seal::default() } })
             }
             _ => None,
         }
