@@ -116,15 +116,15 @@ mod races {
     use loom::cell::UnsafeCell;
 
     use super::Backlog;
-    use crate::sync::Bell;
+    use crate::sync::DriverWaker;
 
     /// Loom reports a write to the cell that is not ordered before the driver's read of it.
     #[test]
     fn each_job_runs_once_and_before_it_is_reported() {
         static HELPED: std::sync::Once = std::sync::Once::new();
         loom::model(|| {
-            let bell = Arc::<Bell>::default();
-            let backlog = Arc::new(Backlog::new(bell.clone().into()));
+            let waker = Arc::<DriverWaker>::default();
+            let backlog = Arc::new(Backlog::new(waker.clone().into()));
             let memory = Arc::new([(); 3].map(|()| UnsafeCell::new(())));
             let (shared, helpers_memory) = (backlog.clone(), memory.clone());
             let helper = loom::thread::spawn(move || {
@@ -137,7 +137,7 @@ mod races {
             let mut reported = Vec::new();
             while reported.len() < 3 {
                 if backlog.rest() {
-                    bell.sleep();
+                    waker.sleep();
                 }
                 for job in backlog.work(|index| memory[index].with_mut(|_| {})) {
                     memory[job as usize].with(|_| reported.push(job));
