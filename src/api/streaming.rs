@@ -120,7 +120,7 @@ impl Streaming {
         // Only `finish` may send the last part.
         let part = Part { layers, tokens: tokens.min(crate::limits::MAX_TOKENS) };
         if news || after.is_some() {
-            self.ready(part, None, after);
+            self.ready(news.then_some(part), None, after);
         }
     }
 
@@ -132,7 +132,7 @@ impl Streaming {
             self.handle.team.shared.step(Input::Fail { attempt: self.handle.attempt, error });
         }
         // Even a send that has failed keeps its blocks until the event.
-        self.ready(Part::ALL, aux.map(Arc::new), after);
+        self.ready(Some(Part::ALL), aux.map(Arc::new), after);
         Sending { handle: self.handle, ticket: self.ticket }
     }
 
@@ -142,9 +142,9 @@ impl Streaming {
         Sending { handle: self.handle, ticket: self.ticket }
     }
 
-    fn ready(&self, part: Part, aux: Option<Arc<Aux>>, after: Option<Readiness>) {
+    fn ready(&self, part: Option<Part>, aux: Option<Arc<Aux>>, after: Option<Readiness>) {
         let attempt = self.handle.attempt;
-        let input = Input::Ready { attempt, part, aux };
+        let input = part.map(|part| Input::Ready { attempt, part, aux });
         self.handle.team.shared.update(|state| state.step_after(attempt, after, input));
     }
 }

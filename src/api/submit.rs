@@ -79,12 +79,9 @@ impl Transceiver {
         mut request: SendRequest,
     ) -> Result<Streaming, Failed<Filled>> {
         let checked = check_send(&request);
-        let (aux, awaits) = (request.aux.take(), request.options.readiness.is_some());
+        let aux = request.aux.take();
         let writer = request.writable.then(|| request.set.clone());
-        // An empty part gives the event an input to hold back, and later marks queue behind it.
-        let part = Part { layers: 0..0, tokens: 0 };
-        let ready = |attempt| awaits.then_some(Input::Ready { attempt, part, aux: None });
-        let (handle, ticket) = self.open_send(request, checked, ready)?;
+        let (handle, ticket) = self.open_send(request, checked, |_| None)?;
         let marks = self.pool().layout().buffers().iter().map(|buffer| (buffer.layer, 0)).collect();
         Ok(Streaming { handle, ticket, aux, writer, marks })
     }

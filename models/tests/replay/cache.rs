@@ -84,14 +84,14 @@ impl Contents {
                     self.sends.insert((call.rank, attempt), self.submitted);
                     self.fill(call.rank, block, self.submitted);
                 }
-                (Output::Open(flow, job), _) => {
+                (Output::Open(flow, _), _) => {
                     let send = self.sends[&(call.rank, flow.attempt)];
-                    self.answers.insert((flow.link.id as u8, job.label), send);
+                    self.answers.insert((flow.link.id as u8, flow.label), send);
                 }
                 (Output::Finished(it), _) if let Some(block) = it.lease => {
                     self.fill(call.rank, block, 0);
                 }
-                (&Output::Release(block), _) => self.fill(call.rank, block, 0),
+                (&Output::Release(_, block), _) => self.fill(call.rank, block, 0),
                 _ => {}
             }
         }

@@ -37,16 +37,13 @@ pub fn frame(mut frame: Frame) -> Frame {
     frame
 }
 
-/// Also puts each link through `rename`.
-pub fn input(mut input: Input, rename: impl Fn(Link) -> Link) -> Input {
-    let rename = |link: &mut Link| *link = rename(*link);
+/// Also puts each link's id through `new_name`.
+pub fn input(mut input: Input, new_name: impl Fn(u64) -> u64) -> Input {
+    let rename = |link: &mut Link| link.id = new_name(link.id);
     match &mut input {
-        Input::Located { team, .. } => {
-            (team.instance, team.version) = (0, 0);
-            team.links.iter_mut().for_each(rename)
-        }
+        Input::Located { team, .. } => team.links.iter_mut().for_each(rename),
         Input::Fail { error, .. } => blank(error),
-        Input::Decline(ticket) => *ticket = readdress(ticket, "ctx:1"),
+        Input::Decline(ticket, _) => *ticket = readdress(ticket, "ctx:1"),
         Input::FromGen(link, message) => {
             rename(link);
             blank_to_ctx(message);
@@ -63,10 +60,17 @@ pub fn input(mut input: Input, rename: impl Fn(Link) -> Link) -> Input {
             rename(&mut flow.link);
             result.as_mut().err().into_iter().for_each(blank);
         }
-        Input::Expired(Timer::Forget(_, link)) => rename(link),
+        Input::Expired(expired) => *expired = timer(*expired, new_name),
         _ => {}
     }
     input
+}
+
+pub fn timer(mut timer: Timer, new_name: impl Fn(u64) -> u64) -> Timer {
+    if let Timer::Forget(key) = &mut timer {
+        key.link = new_name(key.link);
+    }
+    timer
 }
 
 pub fn readdress(ticket: &Ticket, address: &str) -> Ticket {

@@ -42,6 +42,15 @@ const MODELS: &[&str] = &[
     "two-ctx",
     "two-gen",
     "square-reuse",
+    "unstamped",
+    "team-retry",
+    "team-stream",
+    "independent-ctx",
+    "independent-gen",
+    "holds",
+    "held-team",
+    "other-decode",
+    "receivers",
 ];
 
 fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {

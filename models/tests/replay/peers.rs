@@ -6,7 +6,7 @@ use std::net::{TcpListener, TcpStream};
 use std::sync::Arc;
 
 use kvferry::internals::layout::route;
-use kvferry::internals::proto::{Link, RankId};
+use kvferry::internals::proto::RankId;
 use kvferry::internals::shared::Shared;
 use kvferry::internals::wire::{self, Frame, Greeting, Member, Purpose, Terms};
 use kvferry::limits::MAX_FRAME_BYTES;
@@ -101,8 +101,8 @@ impl Peers {
     }
 
     /// The driver's name for one of the model's links.
-    pub fn rename(&self, link: Link) -> Link {
-        Link { id: self.ids[&(link.id as u8)], ..link }
+    pub fn rename(&self, link: u64) -> u64 {
+        self.ids[&(link as u8)]
     }
 
     pub fn has_used(&self, link: u8) -> bool {

@@ -9,8 +9,9 @@ use crate::Readiness;
 use crate::proto::{Attempt, Effect, Input};
 use crate::shared::Shared;
 
-/// One request's inputs, in order, each with the event that it waits for. The first has an event.
-pub(super) type Gate = VecDeque<(Option<Readiness>, Input)>;
+/// One request's events and inputs, in order. An input waits for the event beside it, and for all
+/// earlier ones. The first entry has an event.
+pub(super) type Gate = VecDeque<(Option<Readiness>, Option<Input>)>;
 
 /// Steps the core on the thread that fires the event. It keeps the state alive, so that an event
 /// that fires after shutdown still frees its blocks.
@@ -25,7 +26,7 @@ impl Wake for GateWaker {
 impl SharedState {
     /// Steps once an event has fired, and not before the request's earlier events. The request's
     /// blocks do not come back before then, even if it fails.
-    pub fn step_after(&mut self, attempt: Attempt, event: Option<Readiness>, input: Input) {
+    pub fn step_after(&mut self, attempt: Attempt, event: Option<Readiness>, input: Option<Input>) {
         if event.is_none() || self.step(Input::Await(attempt)) == Effect::Applied {
             self.step_after_awaited(attempt, event, input);
         }
@@ -36,14 +37,14 @@ impl SharedState {
         &mut self,
         attempt: Attempt,
         event: Option<Readiness>,
-        input: Input,
+        input: Option<Input>,
     ) {
         if let Some(gate) = self.gates.get_mut(&attempt) {
             gate.push_back((event, input));
         } else if event.is_some() {
             self.gates.insert(attempt, Gate::from([(event, input)]));
             self.open_gate(attempt);
-        } else {
+        } else if let Some(input) = input {
             self.step(input);
         }
     }
@@ -63,7 +64,9 @@ impl SharedState {
             if event.is_some() {
                 self.step(Input::Fired(attempt));
             }
-            self.step(result.map_or_else(|error| Input::Fail { attempt, error }, |()| input));
+            if let Some(input) = result.err().map(|error| Input::Fail { attempt, error }).or(input) {
+                self.step(input);
+            }
         }
     }
 }

@@ -80,9 +80,7 @@ impl SharedState {
         let timeout = timeout.unwrap_or(self.default_timeout).min(FOREVER);
         self.tracking.insert(attempt, Tracking::new(timeout, Some(span)));
         self.carry_out(outputs);
-        if let Some(input) = first(attempt) {
-            self.step_after_awaited(attempt, readiness, input);
-        }
+        self.step_after_awaited(attempt, readiness, first(attempt));
         Ok(attempt)
     }
 

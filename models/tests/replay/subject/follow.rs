@@ -1,6 +1,6 @@
 //! Does to the product what a step did to the model, and notes what the product then owes.
 
-use kvferry::internals::proto::{Decline, Flow, Input, Link, Output, Part, Timer, ToCtx};
+use kvferry::internals::proto::{Attempt, Decline, Flow, Input, Link, Operation, Output, Part, Timer, ToCtx};
 use kvferry::internals::wire::Frame;
 use kvferry::{Cause, Error, Side};
 use kvferry_models::{Act, Action, Call, Ending, Lease, Request, Step};
@@ -50,7 +50,6 @@ impl Subject {
         match &links {
             Some(_) if !self.peers.sockets.is_empty() => {}
             Some(links) => self.peers.answer(links, &self.contents),
-            None if std::mem::replace(&mut self.owed.refused, true) => {}
             None => self.peers.hang_up(),
         }
     }
@@ -58,6 +57,14 @@ impl Subject {
     fn cause(&mut self, act: Act, call: &Call) {
         let mut input = match &call.request {
             Request::Step(input) => input.clone(),
+            Request::Hold(ticket, receive) => {
+                let attempt = call.outputs.iter().find_map(|output| match *output {
+                    Output::Locate { attempt, .. } => Some(attempt),
+                    _ => None,
+                });
+                let ticket = likeness::readdress(ticket, &self.peers.address(0));
+                return self.caller.hold(ticket, *receive, attempt);
+            }
             Request::Submit(submission, block) => {
                 let attempt = call.outputs.iter().find_map(|output| match *output {
                     Output::Arm(Timer::Deadline(attempt)) => Some(attempt),
@@ -68,26 +75,35 @@ impl Subject {
             }
         };
         match &mut input {
+            Input::Await(attempt) => self.caller.await_event(*attempt),
+            Input::Fired(attempt) => {
+                self.caller.fire(*attempt);
+                // The event lets this input through even if the receive has ended.
+                self.owed.inputs.extend((self.side == Side::Gen).then_some(Input::Writable(*attempt)));
+            }
+            Input::Writable(_) => return,
+            Input::Ready { attempt, .. } if !self.caller.has_handle(*attempt) => return,
             Input::Ready { attempt, part, aux } => {
                 let layer = self.layers_below(part) - 1;
                 let row = |reader| self.contents.row(self.rank, *attempt, reader, layer);
                 let rows: Vec<_> = (0..self.scenario.gen_size).map(row).collect();
-                self.caller.produce(*attempt, (part, aux.as_deref().cloned()), &rows);
+                self.caller.produce(*attempt, part, aux.as_deref().cloned(), &rows);
             }
-            Input::Writable(attempt) => self.caller.fire(*attempt),
+            Input::AddBlocks { .. } => unreachable!("no replayed model has tables that grow"),
+            Input::EndHold(hold) => self.caller.release(*hold),
             Input::Fail { attempt, .. } if matches!(act, Act::Cancel(_)) => {
                 self.caller.cancel(self.side, *attempt);
             }
             Input::Located { .. } | Input::Fail { .. } => {}
             Input::Abandon(attempt) => {
                 self.seen.insert(Seen::Abandoned);
-                self.caller.abandon(*attempt);
+                // The endpoint makes this input itself, so the journal lacks it.
+                return self.caller.abandon(*attempt);
             }
             Input::Reject(id) => self.caller.transceiver.reject(*id),
-            Input::Decline(ticket) => {
-                self.caller
-                    .transceiver
-                    .decline(likeness::readdress(ticket, &self.peers.address(0)));
+            Input::Decline(ticket, id) => {
+                let ticket = likeness::readdress(ticket, &self.peers.address(0));
+                self.caller.transceiver.decline_as(ticket, *id);
             }
             Input::FromGen(link, message) => self.deliver(*link, Frame::ToCtx(message.clone())),
             Input::FromCtx(link, message) => self.deliver(*link, Frame::ToGen(message.clone())),
@@ -100,10 +116,7 @@ impl Subject {
             Input::Ended { flow, result, .. } => self.end(*flow, act, result),
             Input::Expired(timer) => {
                 self.seen.insert(Seen::Expired);
-                let timer = match *timer {
-                    Timer::Forget(id, link) => Timer::Forget(id, self.peers.rename(link)),
-                    timer => timer,
-                };
+                let timer = likeness::timer(*timer, |link| self.peers.rename(link));
                 self.shared.update(|state| state.ring(timer));
             }
             Input::Tally(ballots) => {
@@ -169,11 +182,11 @@ impl Subject {
                     self.scenario.ends(flow.link.id as u8)[usize::from(self.side == Side::Ctx)];
                 let block = job.tables[0][0].unwrap() as Lease;
                 let (mark, running, ended, copying, failed, halted) = Default::default();
-                let (place, label) = ((block, cache::seat_of(&self.scenario, peer)), job.label);
+                let (place, label) = ((block, cache::seat_of(&self.scenario, peer)), flow.label);
                 let engine = Engine { place, label, mark, running, ended, copying, failed, halted };
                 self.engines.insert(flow, engine);
             }
-            Output::Start { flow, part, .. } => {
+            Output::Start(flow, Operation { part, .. }) => {
                 let (upto, engine) =
                     (self.layers_below(&part), self.engines.get_mut(&flow).unwrap());
                 engine.running.push_back(std::mem::replace(&mut engine.mark, upto)..upto);
@@ -181,7 +194,8 @@ impl Subject {
             Output::Halt(flow) => {
                 self.engines.entry(flow).and_modify(|it| (it.halted, it.failed) = (true, true));
             }
-            Output::Finished(finished) => {
+            Output::Finished(mut finished) => {
+                finished.lease = finished.lease.or(self.kept.remove(&finished.attempt));
                 let running =
                     |(flow, it): (&Flow, &Engine)| flow.attempt == finished.attempt && it.copying;
                 self.seen.extend(self.engines.iter().any(running).then_some(Seen::Quarantined));
@@ -189,14 +203,23 @@ impl Subject {
                 finished.lease.map(|block| self.lent.remove(&block));
                 self.owed.endings.push(finished);
             }
-            Output::Release(block) => {
+            Output::Release(attempt, block) if self.is_unreported(attempt) => {
+                self.kept.insert(attempt, block);
+            }
+            Output::Release(_, block) => {
                 let abandoned = self.seen.contains(&Seen::Abandoned);
                 self.seen.extend((!abandoned).then_some(Seen::LeftQuarantine));
                 self.lent.remove(&block);
             }
-            Output::Arm(_) | Output::Disarm(_) => {}
+            Output::HoldEnded(hold, error) => self.owed.holds.push((hold, error)),
+            Output::Arm(_) | Output::Disarm(_) | Output::Warn(..) => {}
+            Output::Forgotten(_) => unreachable!("these models have no endpoint"),
             Output::Sever(..) => unreachable!("the models' peers keep to the protocol"),
         }
+    }
+
+    fn is_unreported(&self, attempt: Attempt) -> bool {
+        self.caller.has_handle(attempt) && self.owed.endings.iter().all(|it| it.attempt != attempt)
     }
 
     fn expect_decline(&mut self, decline: &Decline) {

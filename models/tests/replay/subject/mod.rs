@@ -12,7 +12,7 @@ use kvferry::internals::backend::Label;
 use kvferry::internals::proto::{Attempt, Decline, Finished, Flow, Input};
 use kvferry::internals::shared::Shared;
 use kvferry::internals::wire::Frame;
-use kvferry::{Backend, Config, Memory, Pool, Side, Transceiver};
+use kvferry::{Backend, Config, Error, Memory, Pool, Side, Transceiver};
 use kvferry_models::{Lease, Scenario};
 
 use crate::cache::{self, Contents};
@@ -73,11 +73,10 @@ struct Owed {
     inputs: Vec<Input>,
     frames: Vec<(u8, Frame, Vec<u8>)>,
     endings: Vec<Finished<Lease>>,
+    holds: Vec<(Attempt, Option<Error>)>,
     locating: Option<Attempt>,
     /// Those that the model has yet to send. Over links that are up, the driver has sent them.
     declines: VecDeque<Option<Decline>>,
-    /// A connection was refused, which fails everything that waited for it.
-    refused: bool,
 }
 
 pub struct Subject {
@@ -91,8 +90,10 @@ pub struct Subject {
     contents: Contents,
     engines: BTreeMap<Flow, Engine>,
     owed: Owed,
-    /// Blocks that the model's core holds.
+    /// Blocks that the product must hold.
     lent: BTreeSet<Lease>,
+    /// Those that left quarantine before their request ended. The product keeps them for its handle.
+    kept: BTreeMap<Attempt, Lease>,
     dead: BTreeSet<u8>,
     seen: BTreeSet<Seen>,
 }
@@ -106,14 +107,16 @@ impl Subject {
             (never, never, never);
         config.backends = vec![Backend::Shm, Backend::Tcp];
         config.max_requests = usize::from(scenario.blocks) + 1;
-        config.max_unclaimed_asks = scenario.capacity;
+        (config.max_unclaimed_asks, config.max_holds) = (scenario.capacity, scenario.capacity);
+        (config.max_hold_time, config.independent_ranks) =
+            (never, scenario.independent.contains(&side));
         let (copier, rank_id) = (Scripted::new(&pool, side), peers::rank_id(&scenario, rank));
         let (transceiver, shared) =
             Transceiver::scripted(&pool, config, rank_id, Box::new(copier.clone())).unwrap();
         shared.update(|state| state.journal = Some(Vec::new()));
         let (peers, caller) =
             (Peers::new(scenario, rank, shared.clone()), Caller::new(transceiver));
-        let (engines, owed, lent, dead, seen) = Default::default();
+        let (engines, owed, lent, kept, dead, seen) = Default::default();
         let contents = Contents::new(scenario);
         Self {
             scenario,
@@ -127,6 +130,7 @@ impl Subject {
             engines,
             owed,
             lent,
+            kept,
             dead,
             seen,
         }
@@ -138,7 +142,7 @@ impl Subject {
 
     /// Waits until the product has done what it owes, and requires that it has done no more.
     pub fn catch_up(&mut self) {
-        let Owed { mut inputs, frames, endings, .. } = std::mem::take(&mut self.owed);
+        let Owed { mut inputs, frames, endings, holds, .. } = std::mem::take(&mut self.owed);
         inputs =
             inputs.into_iter().map(|it| likeness::input(it, |it| self.peers.rename(it))).collect();
         let what = format!("the core to hear {inputs:?}");
@@ -154,6 +158,9 @@ impl Subject {
             self.peers.sockets.get_mut(&link).unwrap().expect(frame, &payload);
         }
         endings.iter().for_each(|ending| self.conclude(ending));
+        for (hold, error) in holds {
+            self.caller.assert_hold_ended(hold, error.as_ref());
+        }
         self.await_copies();
         self.caller.assert_in_progress();
         assert_eq!(self.caller.transceiver.pool().usage().held, self.lent.len() as u64);

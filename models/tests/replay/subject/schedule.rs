@@ -46,6 +46,8 @@ impl Subject {
     pub fn allows(&self, Action { rank, act }: Action) -> bool {
         match act {
             Act::Crash => rank != self.rank,
+            // The model would reuse the block.
+            Act::Submit if rank == self.rank => self.kept.is_empty(),
             Act::Restart => !self.scenario.team(rank).contains(&self.rank),
             Act::End(flow, Ending::Done) if rank == self.rank => {
                 !self.engines[&flow].failed || self.engines[&flow].halted
