@@ -22,7 +22,7 @@ use crate::cache::{Cache, Sequence};
 use crate::connector::{Handoff, SEND_TIMEOUT};
 use crate::model::Model;
 use crate::router::{ANSWER, Remote, Router};
-use crate::worker::{Job, PATIENCE, Reply, SYSTEM_PROMPT};
+use crate::worker::{PATIENCE, Reply, SYSTEM_PROMPT, WorkItem};
 
 /// Prefill has room for every conversation. If both workers could be full, each could wait for the
 /// other to take a cache off its hands.
@@ -63,9 +63,14 @@ async fn demonstrate() -> Result<()> {
 async fn stall_decode(router: &Router) -> Result<()> {
     let ticket = Ticket::new(&router.prefill.address, u64::MAX);
     let resume = Some(Handoff { ticket, tokens: DECODE_TOKENS - 2 });
-    let job =
-        Job { resume, input: vec![b'.'], count: 1, hand_on: false, patience: 2 * SEND_TIMEOUT };
-    let reply = router.decode.call(job).await?;
+    let item = WorkItem {
+        resume,
+        input: vec![b'.'],
+        count: 1,
+        hand_on: false,
+        patience: 2 * SEND_TIMEOUT,
+    };
+    let reply = router.decode.call(item).await?;
     ensure!(matches!(reply, Reply::Aborted), "the stalled request ended as {reply:?}");
     Ok(())
 }

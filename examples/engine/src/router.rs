@@ -11,7 +11,7 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{Child, ChildStdin, Command};
 use tokio::sync::{Mutex, oneshot};
 
-use crate::worker::{Job, PATIENCE, Reply};
+use crate::worker::{PATIENCE, Reply, WorkItem};
 
 /// Tokens in an answer.
 pub const ANSWER: usize = 16;
@@ -48,11 +48,11 @@ impl Remote {
         Ok(remote)
     }
 
-    pub async fn call(&self, job: Job) -> Result<Reply> {
+    pub async fn call(&self, item: WorkItem) -> Result<Reply> {
         let (id, (caller, reply)) =
             (self.next_id.fetch_add(1, Ordering::Relaxed), oneshot::channel());
         self.waiting.lock().await.insert(id, caller);
-        let line = serde_json::to_string(&(id, job))? + "\n";
+        let line = serde_json::to_string(&(id, item))? + "\n";
         self.jobs.lock().await.write_all(line.as_bytes()).await?;
         reply.await.context("the worker has ended")
     }
@@ -81,15 +81,15 @@ impl Router {
             // After the first turn, prefill takes the grown cache back from decode.
             let uncached = answers.last().and_then(|answer| answer.last().copied());
             let input = uncached.into_iter().chain(prompt.bytes()).collect();
-            let job = Job { resume, input, count: 1, hand_on: true, patience: PATIENCE };
-            let (first, handoff) = match self.prefill.call(job).await? {
+            let item = WorkItem { resume, input, count: 1, hand_on: true, patience: PATIENCE };
+            let (first, handoff) = match self.prefill.call(item).await? {
                 Reply::Said(first, handoff) => (first, handoff),
                 other => bail!("prefill: {other:?}"),
             };
 
             let (input, hand_on) = (first.clone(), turn + 1 < prompts.len());
-            let job = Job { resume: handoff, input, count: ANSWER - 1, hand_on, patience };
-            match self.decode.call(job).await? {
+            let item = WorkItem { resume: handoff, input, count: ANSWER - 1, hand_on, patience };
+            match self.decode.call(item).await? {
                 Reply::Said(rest, handoff) => {
                     answers.push([first, rest].concat());
                     resume = handoff;

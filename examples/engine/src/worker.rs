@@ -22,7 +22,7 @@ pub const PATIENCE: Duration = Duration::from_secs(120);
 
 /// One worker's part of a conversation.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Job {
+pub struct WorkItem {
     /// The conversation so far, if another worker has it.
     pub resume: Option<Handoff>,
     pub input: Vec<u8>,
@@ -48,28 +48,28 @@ struct Worker {
 }
 
 impl Worker {
-    async fn run(&self, id: RequestId, job: &Job) -> Result<(Reply, Option<Sending>)> {
-        let known = job.resume.as_ref().map_or(SYSTEM_PROMPT.len(), |handoff| handoff.tokens);
-        let room = known + job.input.len() + job.count;
-        let mut sequence = match &job.resume {
+    async fn run(&self, id: RequestId, item: &WorkItem) -> Result<(Reply, Option<Sending>)> {
+        let known = item.resume.as_ref().map_or(SYSTEM_PROMPT.len(), |handoff| handoff.tokens);
+        let room = known + item.input.len() + item.count;
+        let mut sequence = match &item.resume {
             Some(handoff) => self.connector.receive(id, handoff, &self.system_prompt, room).await?,
             None => self.system_prompt.clone(),
         };
         sequence.reserve(room).await;
-        let said = self.model.generate(&mut sequence, &job.input, job.count).await;
-        let sent = job.hand_on.then(|| self.connector.send(id, sequence)).transpose()?;
+        let said = self.model.generate(&mut sequence, &item.input, item.count).await;
+        let sent = item.hand_on.then(|| self.connector.send(id, sequence)).transpose()?;
         let (handoff, sending) = sent.unzip();
         Ok((Reply::Said(said, handoff), sending))
     }
 
-    async fn serve(self: Arc<Self>, id: RequestId, job: Job) -> Result<()> {
+    async fn serve(self: Arc<Self>, id: RequestId, item: WorkItem) -> Result<()> {
         // The timeout drops the future wherever it is: queued, in mid-copy, or decoding.
-        let (reply, sending) = match timeout(job.patience, self.run(id, &job)).await {
+        let (reply, sending) = match timeout(item.patience, self.run(id, &item)).await {
             Ok(Ok(done)) => done,
             Ok(Err(error)) => (Reply::Failed(error.to_string()), None),
             Err(_) => (Reply::Aborted, None),
         };
-        if let (Reply::Aborted | Reply::Failed(_), Some(handoff)) = (&reply, &job.resume) {
+        if let (Reply::Aborted | Reply::Failed(_), Some(handoff)) = (&reply, &item.resume) {
             self.connector.decline(handoff);
         }
         println!("{}", serde_json::to_string(&(id, reply))?);
@@ -91,8 +91,8 @@ pub async fn run(cache: Arc<Cache>) -> Result<()> {
 
     let (mut lines, mut tasks) = (BufReader::new(tokio::io::stdin()).lines(), JoinSet::new());
     while let Some(line) = lines.next_line().await? {
-        let (id, job) = serde_json::from_str(&line)?;
-        tasks.spawn(worker.clone().serve(id, job));
+        let (id, item) = serde_json::from_str(&line)?;
+        tasks.spawn(worker.clone().serve(id, item));
         while let Some(ended) = tasks.try_join_next() {
             ended??;
         }

@@ -118,7 +118,10 @@ fn exchange_packs_and_unpacks_through_ordinary_host_memory() {
 #[ignore = "needs a GPU"]
 fn a_share_outside_its_range_is_refused() {
     for share in [0.0, -1.0, 1.01, f32::NAN] {
-        assert_eq!(gpu().copier(share, bell().0).err().unwrap().cause(), Cause::InvalidInput);
+        assert_eq!(
+            gpu().copier(share, channel_waker().0).err().unwrap().cause(),
+            Cause::InvalidInput
+        );
     }
 }
 

@@ -54,17 +54,17 @@ fn on_device(bytes: &[u8]) -> Allocation {
     memory
 }
 
-struct Bell(mpsc::Sender<()>);
+struct ChannelWaker(mpsc::Sender<()>);
 
-impl std::task::Wake for Bell {
+impl std::task::Wake for ChannelWaker {
     fn wake(self: Arc<Self>) {
         let _ = self.0.send(());
     }
 }
 
-fn bell() -> (Waker, mpsc::Receiver<()>) {
-    let (sender, rung) = mpsc::channel();
-    (Arc::new(Bell(sender)).into(), rung)
+fn channel_waker() -> (Waker, mpsc::Receiver<()>) {
+    let (sender, woken) = mpsc::channel();
+    (Arc::new(ChannelWaker(sender)).into(), woken)
 }
 
 /// Drives a copier without spinning, so that a lost wake fails the test.
@@ -75,7 +75,7 @@ struct Driver {
 
 impl Driver {
     fn new(share: f32) -> Self {
-        let (wake, woken) = bell();
+        let (wake, woken) = channel_waker();
         Self { copier: gpu().copier(share, wake).unwrap(), woken }
     }
 
@@ -102,7 +102,7 @@ impl Driver {
 }
 
 fn outcome(readiness: &Readiness) -> Result<()> {
-    let (waker, woken) = bell();
+    let (waker, woken) = channel_waker();
     loop {
         match readiness.poll(&waker) {
             Some(result) => return result,
