@@ -62,10 +62,11 @@ impl BlockSet {
                 *entry = entry.or(added);
             }
         }
-        let parts = [self, more].into_iter().flat_map(|set| match &set.parts[..] {
-            [] => std::slice::from_ref(set),
-            parts => parts,
-        });
+        // A union that nobody else has gives way to its parts, so that a long stream does not nest.
+        let ownerless = self.owners.lock().unwrap_or_else(PoisonError::into_inner).is_empty();
+        let gives_way = self.is_union() && Arc::strong_count(self) == 1 && ownerless;
+        let own = if gives_way { &self.parts[..] } else { std::slice::from_ref(self) };
+        let parts = own.iter().chain([more]);
         let (pool, tables, parts) = (self.pool.clone(), Arc::new(tables), parts.cloned().collect());
         Ok(Arc::new(Self { pool, tokens: need, tables, parts, owners: Mutex::default() }))
     }
@@ -76,11 +77,12 @@ impl BlockSet {
         Filled(self)
     }
 
-    /// Drops a reference, but leaves the owners that this frees in `owners`: their destructors are
-    /// the engine's code.
+    /// Drops a reference, but leaves in `owners` those that this frees, and the pool, which has the
+    /// owners of its regions. Their destructors are the engine's code.
     pub fn release(self: Arc<Self>, owners: &mut Vec<Box<dyn Send>>) {
         if let Some(mut set) = Arc::into_inner(self) {
             owners.append(set.owners.get_mut().unwrap_or_else(PoisonError::into_inner));
+            owners.push(Box::new(set.pool.clone()));
             if set.is_union() {
                 // With its parts gone it would look like a set that is in the ledger.
                 set.tables = Arc::default();
