@@ -106,3 +106,21 @@ fn all_of_a_teams_ranks_are_independent_or_none() {
         });
     errors.iter().for_each(|error| assert_error(error, Cause::InvalidInput, "independent_ranks"));
 }
+
+#[test]
+fn a_send_does_not_wait_for_the_rest_of_a_receive_that_was_retried() {
+    let (ctx, decode) = (small(Backend::Tcp).start(), independent(2, 1).start());
+    let request = SendRequest::new(1, ctx[0].prefill(1, FEW)).with_receivers(1);
+    let send = ctx[0].respond_and_send_async(request).unwrap();
+    decode[0].expect(1, decode[0].receive(send.ticket(), FEW).wait().unwrap().blocks());
+    let lost = decode[1].receive(&Ticket::new(&vacant_address(), 1), FEW);
+    assert_eq!(receive_error(&decode[1], lost).cause(), Cause::Unreachable);
+
+    for rank in decode.iter() {
+        assert_eq!(send.state(), State::InProgress);
+        let retry = rank.request(send.ticket(), FEW).with_id(2);
+        rank.expect(1, rank.request_and_receive_sync(retry).unwrap().blocks());
+    }
+    assert_eq!(send.wait_timeout(PATIENCE), State::Completed);
+    decode.check();
+}

@@ -154,6 +154,12 @@ impl Claim {
         })
     }
 
+    /// Whether a rank that has asked is still at work. The other ranks of an independent team may
+    /// never ask, and nobody tells ctx if they could not reach it.
+    pub fn is_under_way(&self) -> bool {
+        self.askers.iter().any(|asker| asker.check() != Ok(true) || asker.unconfirmed)
+    }
+
     pub fn seal_what_is_due<R>(&mut self, out: &mut Outputs<R>) {
         self.askers.iter_mut().for_each(|asker| asker.seal_if_due(out));
     }

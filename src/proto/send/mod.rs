@@ -340,7 +340,7 @@ impl<R> Offering<R> {
             receivers.finish(claim.name.receiver());
             receivers.any_completed = true;
         }
-        if !receivers.all_finished() || self.held || !self.claims.is_empty() {
+        if !receivers.all_finished() || self.held || self.claims.iter().any(Claim::is_under_way) {
             Phase::Offering(self)
         } else if receivers.any_completed {
             self.finish()
