@@ -98,9 +98,15 @@ pub(super) fn conclude(
         // Some rank has not made the call yet.
         _ if intents.contains(&Intent::Vote) => None,
         Intent::Poll { side, .. } => {
-            let ended = vote::ended_by(ballots, side);
-            let satisfied = |intent: &Intent| matches!(*intent, Intent::Poll { remaining, expired, .. } if expired || remaining <= ended);
-            intents.iter().any(satisfied).then_some(Conclusion::Poll(side))
+            let endings = vote::endings(ballots, side);
+            let satisfied = |(intent, ballot): (&Intent, &Ballot)| {
+                let Intent::Poll { remaining, expired, .. } = *intent else { return false };
+                // A rank gets nothing from a request that ends without its vote (R23).
+                let own = ballot.iter().filter(|it| it.side == side && endings.contains(&it.id));
+                let ended = own.count() as u64;
+                expired || remaining <= ended
+            };
+            intents.iter().zip(ballots).any(satisfied).then_some(Conclusion::Poll(side))
         }
         _ => {
             let agreed = agreed_interests(intents);

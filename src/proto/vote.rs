@@ -1,6 +1,6 @@
 //! Rank agreement. A ruling depends on one round's ballots alone, so every rank reaches the same.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
@@ -120,10 +120,17 @@ fn rule(votes: &BTreeMap<u32, &Vote>, size: u32) -> Option<Ruling> {
     }
 }
 
-/// How many of `side`'s requests these ballots end.
-pub fn ended_by(ballots: &[Ballot], side: Side) -> u64 {
+/// The requests of `side` that these ballots end, on the ranks that list them.
+pub(super) fn endings(ballots: &[Ballot], side: Side) -> BTreeSet<RequestId> {
     let ends = |ruling: &Ruling| !matches!(ruling, Ruling::Doomed(_));
-    count(ballots).iter().filter(|(of, _, ruling)| *of == side && ends(ruling)).count() as u64
+    let rulings = count(ballots).into_iter();
+    rulings.filter(|(of, _, ruling)| *of == side && ends(ruling)).map(|(_, id, _)| id).collect()
+}
+
+/// How many of `side`'s requests these ballots end on some rank.
+#[cfg(any(test, feature = "internals"))]
+pub fn ended_by(ballots: &[Ballot], side: Side) -> u64 {
+    endings(ballots, side).len() as u64
 }
 
 /// Ranks that each did their part may still have worked on different caches.

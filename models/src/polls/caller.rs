@@ -79,7 +79,8 @@ impl Rank {
         let earlier = || self.requests.iter().filter(|it| (it.spec.side, it.spec.id) == (side, id));
         let reserved = earlier().any(|it| it.spec.detached && it.has_ended() && !it.reported);
         let used = earlier().any(|it| !it.has_ended() || (independent && side == Side::Ctx));
-        let refusable = reserved || used || self.has_stopped();
+        let missed = self.endpoint.core().history().was_missed(side, id);
+        let refusable = reserved || used || missed || self.has_stopped();
         let mut outputs = Vec::new();
         let opened = self.endpoint.submit(submission, self.requests.len(), detached, &mut outputs);
         self.findings.require(opened.is_ok() || refusable, ID_KEPT, "a free id is refused");

@@ -79,6 +79,18 @@ pub const MODELS: &[Model] = &[
         reaches: &[],
     },
     Model {
+        name: "polls-late",
+        bounds: "2 ranks, 2 sends whose deadlines may pass, and 1 poll; one rank submits a send \
+            only after the poll",
+        states: 0,
+        scripts: &[
+            &[Submit(send(1)), Submit(send(2)), Poll(Ctx, ALL), Wait(1), Wait(2)],
+            &[Submit(send(2)), Poll(Ctx, ALL), Submit(send(1)), Wait(2), Wait(1)],
+        ],
+        options: &[Deadlines, UnaskedRounds],
+        reaches: &[MissedHere],
+    },
+    Model {
         name: "polls-prepare",
         bounds: "2 ranks, a prepare of 1 id, its rejection, a send and a poll; any call may be left",
         states: 0,

@@ -45,6 +45,12 @@ pub const FAULTS: &[Seeded] = &[
         edits: &[["endpoint.rs", "!self.outcomes.is_reportable(it)", "!$on && $old"]],
     },
     Seeded {
+        name: "poll-counts-a-teammates-request",
+        model: "polls-late",
+        breaks: ON_TIME,
+        edits: &[["rounds.rs", "own.count()", "(if $on { endings.len() } else { $old })"]],
+    },
+    Seeded {
         name: "withdrawal-counts-as-an-ask",
         model: "polls-prepare",
         breaks: TRUE_INTERESTS,

@@ -33,7 +33,8 @@ const REPORTED_ONCE: &str = "reported-once";
 /// A lease comes back only when its blocks are quiet and the caller knows that the request has
 /// ended. A detached request is reported in that same step.
 const WHEN_QUIET: &str = "reported-when-quiet";
-/// An id is refused while its request is open, or detached and unreported, and not otherwise.
+/// An id is refused while its request is open, detached and unreported, or given up by the team,
+/// and not otherwise.
 const ID_KEPT: &str = "id-kept-until-reported";
 /// Each quarantine that the caller was told of gets one release, once the blocks are back.
 const ONE_RELEASE: &str = "one-release";
@@ -113,7 +114,9 @@ enum Allow {
     LostReports,
     /// Any rank stops at any moment.
     Stops,
-    /// A rank with an open request enters rounds unasked, as its background thread does in time.
+    /// A request's deadline passes on any rank at any moment.
+    Deadlines,
+    /// A rank enters rounds unasked, as its background thread does in time.
     /// Models without it show that they do not rely on it.
     UnaskedRounds,
     /// The one script is that of an independent rank in a team of two.
@@ -149,6 +152,8 @@ enum Case {
     LateEvent,
     /// A report that had been handed back was repeated.
     ReportedAgain,
+    /// A round during a poll ended a request that this rank had not submitted.
+    MissedHere,
     /// An id was refused although its request had ended.
     IdReserved,
 }

@@ -36,6 +36,7 @@ pub enum Act {
     FailUnderCopy(Index),
     EndCopy(Index),
     DrainTimeout(Index),
+    Deadline(Index),
     /// Gen asks for a request that ctx has not submitted, or gives it up.
     Hear(RequestId, Interest),
     Stop,
@@ -57,6 +58,7 @@ impl Act {
                 | Fire(_)
                 | Complete(_)
                 | EndCopy(_)
+                | Deadline(_)
                 | Enter { .. }
                 | Tally
                 | LoseTeam
@@ -171,6 +173,7 @@ impl Rank {
             Act::FailUnderCopy(index) => self.fail_under_copy(index),
             Act::EndCopy(index) => self.end_copy(index),
             Act::DrainTimeout(index) => self.give_up_draining(index),
+            Act::Deadline(index) => self.pass_deadline(index),
             Act::Hear(id, interest) => self.hear(id, interest),
             Act::Stop => self.stop(),
             Act::Enter { expired } => self.enter(expired),

@@ -118,6 +118,7 @@ impl Rank {
                 (can_start && request.spec.busy, Act::FailUnderCopy(index)),
                 (request.copying, Act::EndCopy(index)),
                 (stage == Some(Stage::Draining), Act::DrainTimeout(index)),
+                (stage.is_some() && model.allows(Allow::Deadlines), Act::Deadline(index)),
             ];
             acts.extend(possible.into_iter().filter_map(|(can, act)| can.then_some(act)));
         }
@@ -211,6 +212,10 @@ impl Rank {
 
     pub fn give_up_draining(&mut self, index: Index) {
         self.step(Input::Expired(Timer::Drain(self.requests[index].attempt)));
+    }
+
+    pub fn pass_deadline(&mut self, index: Index) {
+        self.step(Input::Expired(Timer::Deadline(self.requests[index].attempt)));
     }
 
     /// A rejection has an attempt too, and no request here.

@@ -38,6 +38,8 @@ struct Demand {
     /// The open requests of the side, and those of them that a poll would report.
     open: BTreeSet<RequestId>,
     owed: BTreeSet<RequestId>,
+    /// Those of the side that have finished or failed here. No round can end any other.
+    closing: BTreeSet<RequestId>,
     /// A rejection or an abandoned request of the side is open. The poll may then need one more round.
     has_unreportable: bool,
     interests: Interests,
@@ -45,7 +47,8 @@ struct Demand {
 
 impl Demand {
     fn is_met(&self, lacks: usize, ended: &BTreeSet<RequestId>) -> bool {
-        self.expired || self.owed.intersection(ended).count() >= lacks || self.open.is_subset(ended)
+        let own = ended & &self.closing;
+        self.expired || self.owed.intersection(&own).count() >= lacks || self.open.is_subset(&own)
     }
 
     /// Whether a poll may end if these requests do.
@@ -78,8 +81,7 @@ impl Rank {
     pub fn round_acts(&self, model: &Model, acts: &mut Vec<Act>) {
         match self.round {
             Round::Outside if self.votes() => {
-                let unasked = model.allows(Allow::UnaskedRounds)
-                    && self.endpoint.core().open_requests().len() > 0;
+                let unasked = model.allows(Allow::UnaskedRounds);
                 if self.endpoint.needs_rounds() || self.is_blocked_on_a_handle(model) || unasked {
                     acts.push(Act::Enter { expired: false });
                     acts.extend(self.unended.front().map(|_| Act::Enter { expired: true }));
@@ -108,11 +110,16 @@ impl Rank {
         let ended = requests().filter(|request| request.has_ended() && request.is_owed()).count();
         let ripe = requests().filter(|request| request.is_ripe()).count();
         let in_table = self.endpoint.core().open_requests().filter(|it| it.side == side).count();
+        let closing = self.endpoint.core().closing();
         Demand {
             side: Some(side),
             expired,
             lacks: [ended, ripe].map(|has| wanted.saturating_sub(has)),
             open: open().map(|request| request.spec.id).collect(),
+            closing: open()
+                .filter(|it| closing.contains(&it.attempt))
+                .map(|it| it.spec.id)
+                .collect(),
             has_unreportable: in_table > owed.len(),
             owed,
             interests: Interests::new(),
@@ -153,7 +160,16 @@ impl Rank {
             self.findings.require(!over, TOGETHER, "a call ends before every rank has made it");
             return self.findings.reach(Case::PollAwaitsARank, !demands.is_empty());
         }
-        self.check_round(&demands, &(&open - &self.open_ids()), over);
+        // What the team gives up ends on the ranks that have it, of which this may not be one.
+        let history = self.endpoint.core().history();
+        let missed = demands.iter().flat_map(|it| {
+            it.closing
+                .iter()
+                .filter(|&&id| it.side.is_some_and(|side| history.was_missed(side, id)))
+        });
+        let missed: BTreeSet<_> = missed.copied().collect();
+        self.findings.reach(Case::MissedHere, !missed.is_subset(&open));
+        self.check_round(&demands, &(&(&open - &self.open_ids()) | &missed), over);
         if over {
             self.agree(&demands);
         }
