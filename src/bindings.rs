@@ -111,7 +111,7 @@ impl PendingCall {
 
     /// Blocks for at most `slice`, and says whether the call is over.
     pub fn wait(&self, slice: Duration) -> bool {
-        self.team.wait_for_call(&self.call, self.expires, Instant::now() + slice)
+        self.team.shared.wait_for_call(&self.call, self.expires, Instant::now() + slice)
     }
 
     /// The report of a poll that is over.

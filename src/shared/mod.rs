@@ -23,7 +23,7 @@ use signal::Signal;
 pub use state::{Ending, NewRequest, Receipt, SharedState};
 
 use crate::Config;
-use crate::proto::{Attempt, Input, RankId};
+use crate::proto::{Attempt, Call, Input, RankId};
 use crate::sync::{AtomicBool, Mutex, MutexGuard};
 
 pub struct Shared {
@@ -76,7 +76,7 @@ impl Shared {
 
     /// Blocks until `condition` has held, or until the instant. Returns whether it has held.
     ///
-    /// Every update tests the condition, so it must be cheap.
+    /// Every update tests the condition, so it must be cheap, and few threads may wait like this.
     pub fn wait(
         &self,
         until: Option<Instant>,
@@ -90,14 +90,37 @@ impl Shared {
             return false;
         }
         let signal = Arc::<Signal>::default();
-        state.add_waiter(signal.clone(), Box::new(condition));
+        state.add_condition(signal.clone(), Box::new(condition));
         drop(state);
         signal.wait(Instant::now() + self.spin, until);
-        !self.lock().remove_waiter(&signal)
+        self.lock().remove_condition(&signal)
     }
 
-    /// Blocks until a request has its final state, or until the instant. Unlike
-    /// [`wait`](Self::wait), it costs other requests nothing.
+    /// Blocks until a poll or a prepare is over, and says whether it is. The call expires at
+    /// `expires`, and the wait ends at `until`. It costs other requests nothing.
+    pub fn wait_for_call(&self, call: &Call, expires: Instant, until: Instant) -> bool {
+        let mut state = self.lock();
+        loop {
+            let now = Instant::now();
+            let over = state.endpoint().is_over(call, expires <= now);
+            if over || until <= now {
+                return over;
+            }
+            // Rounds end a voting rank's call, so its expiry is no reason to wake.
+            let wake = if state.core().votes() { until } else { until.min(expires) };
+            let signal = Arc::<Signal>::default();
+            let filing = state.file_call(call, &signal);
+            drop(state);
+            signal.wait(now + self.spin, Some(wake));
+            state = self.lock();
+            if state.unfile_call(filing) {
+                return true;
+            }
+        }
+    }
+
+    /// Blocks until a request has its final state, or until the instant. It costs other requests
+    /// nothing.
     pub fn wait_for_ending(&self, attempt: Attempt, until: Option<Instant>) {
         let signal = Arc::<Signal>::default();
         if self.lock().signal_at_ending(attempt, &signal) {

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use self::gates::Gate;
 use self::requests::Tracking;
 pub use self::requests::{Ending, NewRequest, Receipt};
-use self::waiters::Waiter;
+use self::waiters::Waiters;
 use super::deferred::{Deferred, LogEvent};
 use super::{DriverCommand, DriverEvent, InFlight, Shared};
 use crate::limits::TICKET_HISTORY;
@@ -32,7 +32,10 @@ pub struct SharedState {
     gates: HashMap<Attempt, Gate>,
     /// When each of the team's unfinished calls expires, by its number.
     call_bounds: BTreeMap<u64, Instant>,
-    waiters: Vec<Waiter>,
+    /// A thread is preparing for a round of the vote, or is in one.
+    turn_taken: bool,
+    last_round: Instant,
+    waiters: Waiters,
     links: BTreeMap<u64, LinkStatus>,
     metrics: Metrics,
     default_timeout: Duration,
@@ -64,7 +67,9 @@ impl SharedState {
             holds: HashMap::new(),
             gates: HashMap::new(),
             call_bounds: BTreeMap::new(),
-            waiters: Vec::new(),
+            turn_taken: false,
+            last_round: Instant::now(),
+            waiters: Waiters::default(),
             links: BTreeMap::new(),
             metrics: Metrics::default(),
             default_timeout: config.kv_transfer_timeout,
@@ -101,6 +106,7 @@ impl SharedState {
     pub fn step(&mut self, input: Input) -> crate::proto::Effect {
         #[cfg(feature = "internals")]
         self.journal.iter_mut().for_each(|journal| journal.push(input.clone()));
+        self.waiters.note_input(&input);
         self.drive(|endpoint, out| endpoint.step(input, out))
     }
 
@@ -151,6 +157,7 @@ impl SharedState {
                         let (attempt, failed) = (finished.attempt, finished.result.is_err());
                         self.commands.push(DriverCommand::Ended { attempt, failed });
                     }
+                    self.waiters.touch(finished.id);
                     self.note_ending(finished);
                 }
                 Output::Forgotten(attempt) => self.stop_tracking(attempt),

@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::voter::Voter;
+use crate::config::FOREVER;
 use crate::proto::{Attempt, Call};
-use crate::shared::{Shared, SharedState};
+use crate::shared::Shared;
 
 /// One rank's view of its team.
 pub struct Team {
@@ -18,28 +19,19 @@ impl Team {
     /// Blocks until a request has its final state.
     pub fn wait_for_request(&self, attempt: Attempt) {
         if let Some(voter) = &self.voter {
-            let ended = move |state: &SharedState| !state.endpoint().outcomes().is_open(attempt);
-            voter.vote_until(ended, move |state| state.endpoint().ended_here(attempt));
+            self.shared.update(|state| state.watch(attempt, None));
+            voter.vote_until(move |state| !state.endpoint().outcomes().is_open(attempt));
         }
         self.shared.wait_for_ending(attempt, None);
     }
 
-    /// Blocks until a call is over, and runs its rounds on this thread.
+    /// Blocks until a call is over, and runs its rounds on this thread unless another is at it.
     pub fn run_call(&self, call: &Call, expires: Instant) {
         if let Some(voter) = &self.voter {
             let call = call.clone();
-            voter.vote_until(move |state| state.endpoint().is_over(&call, false), |_| false);
+            voter.vote_until(move |state| state.endpoint().is_over(&call, false));
         }
-        self.wait_for_call(call, expires, expires);
-    }
-
-    /// Waits for a call whose rounds another thread runs, or until `until`. Says whether it is over.
-    pub fn wait_for_call(&self, call: &Call, expires: Instant, until: Instant) -> bool {
-        let (votes, watched) = (self.shared.read(|state| state.core().votes()), call.clone());
-        // Rounds end a voting rank's call, so its expiry is no reason to wake unless the rank stops.
-        let wake = if votes { until } else { until.min(expires) };
-        self.shared.wait(Some(wake), move |state| state.endpoint().is_over(&watched, false))
-            || self.shared.read(|state| state.endpoint().is_over(call, expires <= Instant::now()))
+        while !self.shared.wait_for_call(call, expires, Instant::now() + FOREVER) {}
     }
 
     /// Makes sure that the rounds which the core needs will happen, though no thread blocks for them.

@@ -17,9 +17,8 @@ pub(crate) use voter::Voter;
 /// A team is the ranks that each hold a shard of the same requests: a whole TP x PP instance, or
 /// one DP group of it under attention DP. Give kvferry a communicator that nothing else uses.
 /// Calls never overlap. They come from the threads that poll or [`wait`](crate::Receiving::wait),
-/// and from a background thread in three cases: a handle is awaited or waited on with a timeout, the
-/// handle of an open request is dropped, or requests have been open for a quarter to a half of the
-/// agreement timeout with no poll or wait.
+/// and from a background thread: when a handle is awaited, waited on with a timeout or dropped,
+/// when several threads block at once, and after a quarter of the agreement timeout with no call.
 ///
 /// ```
 /// use kvferry::*;

@@ -1,9 +1,9 @@
 //! Runs a team's rounds. The core says what each carries and ends; this only chooses when.
 //!
-//! A thread that blocks in a poll or a wait runs the rounds that it needs. A background thread runs
-//! those that nobody blocks for.
+//! A thread that blocks in a poll or a wait runs the rounds that it needs, unless it finds another at
+//! it. A background thread runs all the others, so any number of threads wait for the price of one.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::task::Waker;
 use std::thread::Thread;
@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 
 use super::{AllGather, gather};
 use crate::Result;
-use crate::error::error;
-use crate::proto::{Entry, Input};
+use crate::error::{ensure, error};
+use crate::proto::{Entry, Input, Intent};
 use crate::shared::{Shared, SharedState};
 
 /// A rank with no news still enters a round this often, so that it hears of others' failures.
@@ -21,8 +21,9 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(50);
 /// The first pause after a round that every rank entered at once and that ended no call.
 const FIRST_PAUSE: Duration = Duration::from_micros(200);
 
-/// How often in one agreement timeout the background thread checks that rounds still happen.
-const CHECKS_PER_TIMEOUT: u32 = 4;
+/// A rank enters at least this many rounds in one agreement timeout, even with nothing to do. It
+/// cannot know whether a teammate is in a round, which would otherwise time out and end the team.
+const ROUNDS_PER_TIMEOUT: u32 = 4;
 
 /// A condition on the shared state.
 pub trait Condition: Fn(&SharedState) -> bool + Clone + Send + 'static {}
@@ -50,15 +51,28 @@ impl Drop for StopOnPanic<'_> {
     }
 }
 
+/// The current call and the number of votes. While neither changes, a round would repeat the last.
+type Agenda = (Option<u64>, usize);
+
+fn agenda(state: &SharedState) -> Agenda {
+    (state.endpoint().current_call(), state.core().closing().len())
+}
+
+/// If all ranks had news and their round ended nothing, they would spin. So they pause for this
+/// long, or until the agenda changes.
+type Backoff = Option<(Duration, Agenda)>;
+
+/// A rank's entry, and whether it has neither a call nor a request.
+type Contribution = (Entry, bool);
+
 pub struct Voter {
     shared: Arc<Shared>,
-    /// Held from taking an entry until its tally, so that rounds do not overlap.
-    turn: Mutex<()>,
     /// Locked only during an all-gather, and empty once this rank has left its team.
     communicator: Mutex<Option<Box<dyn AllGather>>>,
     interrupter: Option<Waker>,
     timeout: Duration,
-    rounds: AtomicU64,
+    /// Since when this rank has been in a call while some teammate had nothing to do.
+    alone_since: Mutex<Option<Instant>>,
     background: OnceLock<Thread>,
     /// Until it is asked, the background thread leaves rounds to the threads that block for them.
     background_asked: AtomicBool,
@@ -72,11 +86,10 @@ impl Voter {
     ) -> Result<Arc<Self>> {
         let voter = Arc::new(Self {
             shared,
-            turn: Mutex::new(()),
             interrupter: communicator.interrupter(),
             communicator: Mutex::new(Some(communicator)),
             timeout,
-            rounds: AtomicU64::new(0),
+            alone_since: Mutex::new(None),
             background: OnceLock::new(),
             background_asked: AtomicBool::new(false),
         });
@@ -96,62 +109,34 @@ impl Voter {
     }
 
     fn run_in_background(&self) {
-        let interval = self.timeout / CHECKS_PER_TIMEOUT;
-        let (mut next_check, mut rounds_seen) = (Instant::now() + interval, 0);
-        while self.shared.read(|state| state.core().votes()) {
-            std::thread::park_timeout(next_check.saturating_duration_since(Instant::now()));
+        while let Some(last) = self.shared.read(|it| it.core().votes().then(|| it.last_round())) {
+            let rest = (self.timeout / ROUNDS_PER_TIMEOUT).saturating_sub(last.elapsed());
             if self.background_asked.swap(false, Ordering::Acquire) {
-                self.vote_until(|state| !state.endpoint().needs_rounds(), |_| false);
-            }
-            if next_check <= Instant::now() {
-                // A teammate may be in a round for an open request that nobody here waits for.
-                // Left alone there, it would time out and end the team.
-                let had_round = || self.rounds.load(Ordering::Relaxed) != rounds_seen;
-                self.round(false, |state| had_round() || state.core().open_requests().len() == 0);
-                (next_check, rounds_seen) =
-                    (Instant::now() + interval, self.rounds.load(Ordering::Relaxed));
+                self.vote_until(|state| !state.endpoint().needs_rounds());
+            } else if rest.is_zero() {
+                self.vote_until(move |state| state.last_round() != last);
+            } else {
+                std::thread::park_timeout(rest);
             }
         }
         self.leave();
     }
 
-    /// Runs rounds until `done`, or until this rank stops. `has_news` says that a round now could
-    /// make it so; without news, rounds are spaced out so that waiting costs no CPU.
-    pub fn vote_until(&self, done: impl Condition, has_news: impl Condition) {
+    /// Sees to it that rounds happen until `done`, for which the core must need them. It returns
+    /// once that holds, the rank has stopped, or the background thread has taken over.
+    pub fn vote_until(&self, done: impl Condition) {
         let done = move |state: &SharedState| done(state) || !state.core().votes();
-        let mut pause = Duration::ZERO;
-        while !self.shared.read(&done) {
-            let (call, bound, votes) = self.shared.read(|state| {
-                (
-                    state.endpoint().current_call(),
-                    state.current_bound(),
-                    state.core().closing().len(),
-                )
-            });
-            let after = |wait| Some(bound.into_iter().fold(Instant::now() + wait, Instant::min));
-            let (finished, has_news) = (done.clone(), has_news.clone());
-            let moved_on = move |state: &SharedState| {
-                finished(state) || state.endpoint().current_call() != call
-            };
-            if !pause.is_zero() {
-                let moved_on = moved_on.clone();
-                self.shared.wait(after(pause), move |state| {
-                    moved_on(state) || state.core().closing().len() != votes
-                });
-            }
-            let ready = move |state: &SharedState| {
-                moved_on(state) || has_news(state) || state.endpoint().has_news()
-            };
-            let eager = self.shared.wait(after(LONGEST_PAUSE), ready)
-                || bound.is_some_and(|it| it <= Instant::now());
-            // If all ranks had news and the call goes on, they would spin: back off until a vote changes.
-            let all_eager = self.round(eager, &done);
-            let same_call = self.shared.read(|state| state.endpoint().current_call() == call);
-            pause = if all_eager && same_call {
-                (pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE)
+        let mut backoff = None;
+        while let Some(has_turn) = self.shared.update(|it| (!done(it)).then(|| it.take_turn())) {
+            if has_turn {
+                let eager = self.await_news(done.clone(), backoff);
+                backoff = self.round(eager, &done, backoff);
+            } else if self.background.wait().id() == std::thread::current().id() {
+                let done = done.clone();
+                self.shared.wait(None, move |state| done(state) || !state.is_turn_taken());
             } else {
-                Duration::ZERO
-            };
+                return self.wake_background();
+            }
         }
         if !self.shared.read(|state| state.core().votes()) {
             // It drops the communicator, which may mean waiting for another thread's all-gather.
@@ -159,32 +144,73 @@ impl Voter {
         }
     }
 
-    /// One all-gather and its tally. Returns whether every rank entered eagerly.
-    ///
-    /// It is skipped if `needless` holds once this thread has its turn: another thread's round may
-    /// have settled the matter, and then no teammate expects this one.
-    fn round(&self, eager: bool, needless: impl Fn(&SharedState) -> bool) -> bool {
-        let _turn = lock(&self.turn);
-        let entry = self.shared.read(|state| (!needless(state)).then(|| state.entry(eager))?);
-        let Some(entry) = entry else { return false };
-        let gathered = StopOnPanic(&self.shared).around(|| self.gather(&entry));
-        self.rounds.fetch_add(1, Ordering::Relaxed);
-        let all_eager = gathered.as_ref().is_ok_and(|all| all.iter().all(|entry| entry.eager));
-        match gathered {
-            Ok(entries) => self.shared.update(|state| state.tally(entries)),
-            Err(error) => self.shared.step(Input::Stop(error)),
+    /// Spaces rounds out, so that waiting costs no CPU. Returns whether the next has a reason.
+    fn await_news(&self, done: impl Condition, backoff: Backoff) -> bool {
+        let (call, bound) =
+            self.shared.read(|state| (state.endpoint().current_call(), state.current_bound()));
+        let after = |wait| Some(bound.into_iter().fold(Instant::now() + wait, Instant::min));
+        if let Some((pause, last)) = backoff {
+            let done = done.clone();
+            self.shared.wait(after(pause), move |state| done(state) || agenda(state) != last);
         }
-        all_eager
+        let ready = move |state: &SharedState| {
+            done(state) || state.endpoint().current_call() != call || state.endpoint().has_news()
+        };
+        self.shared.wait(after(LONGEST_PAUSE), ready)
+            || bound.is_some_and(|it| it <= Instant::now())
+    }
+
+    /// One all-gather and its tally, unless `done` holds. The turn ends in the same update as the
+    /// round, so the caller's code that this wakes may itself poll or wait.
+    fn round(&self, eager: bool, done: &impl Condition, backoff: Backoff) -> Backoff {
+        let entered = self.shared.read(|state| {
+            let entry = (!done(state)).then(|| state.entry(eager))??;
+            let idle = entry.intent == Intent::Vote && state.core().open_requests().len() == 0;
+            Some(((entry, idle), agenda(state)))
+        });
+        let Some((ours, entered_with)) = entered else {
+            self.shared.update(SharedState::end_turn);
+            return None;
+        };
+        let gathered = StopOnPanic(&self.shared).around(|| self.gather(&ours));
+        let all_eager = gathered.as_ref().is_ok_and(|all| all.iter().all(|entry| entry.eager));
+        let unchanged = self.shared.update(|state| {
+            let before = agenda(state);
+            match gathered {
+                Ok(entries) => state.tally(entries),
+                Err(error) => drop(state.step(Input::Stop(error))),
+            }
+            state.end_turn();
+            [before, agenda(state)] == [entered_with; 2]
+        });
+        let pause = backoff.map_or(FIRST_PAUSE, |(pause, _)| LONGEST_PAUSE.min(pause * 2));
+        (all_eager && unchanged).then_some((pause, entered_with))
     }
 
     /// A failure or a panic drops the communicator, which is never called again.
-    fn gather(&self, entry: &Entry) -> Result<Vec<Entry>> {
-        let mut slot = lock(&self.communicator);
+    fn gather(&self, ours: &Contribution) -> Result<Vec<Entry>> {
+        let (mut slot, began) = (lock(&self.communicator), Instant::now());
         let mut communicator =
             slot.take().ok_or_else(|| error!(RankLost, "this rank has left its team"))?;
-        let entries = gather(communicator.as_mut(), entry, self.timeout)?;
+        let all = gather(communicator.as_mut(), ours, self.timeout)?;
+        self.check_company(&ours.0, &all, began)?;
         *slot = Some(communicator);
-        Ok(entries)
+        Ok(all.into_iter().map(|(entry, _)| entry).collect())
+    }
+
+    /// An idle teammate enters rounds for ever, so nothing else would end a call that it never makes.
+    fn check_company(&self, ours: &Entry, all: &[Contribution], began: Instant) -> Result<()> {
+        let mut since = lock(&self.alone_since);
+        let idle = all.iter().position(|&(_, idle)| idle).filter(|_| ours.intent != Intent::Vote);
+        *since = idle.map(|_| since.unwrap_or(began));
+        if let Some((rank, since)) = idle.zip(*since) {
+            ensure!(
+                since.elapsed() < self.timeout,
+                RankLost,
+                "rank {rank} has not made this poll or prepare in time (agreement_timeout)"
+            );
+        }
+        Ok(())
     }
 
     /// For a rank that has stopped: drops the communicator, so that teammates notice at once. It

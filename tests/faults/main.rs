@@ -45,3 +45,4 @@ mod shortage;
 mod shutdown;
 mod teams;
 mod versions;
+mod waiting;

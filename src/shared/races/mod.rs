@@ -10,6 +10,7 @@ use std::time::Duration;
 use self::rig::{ID, LINK, Outcome, Rig, Setting, explore, outcome};
 use crate::bindings::{PendingCall, detach_receive};
 use crate::proto::{Ask, Attempt, Input, RankId, Timer, ToCtx};
+use crate::shared::SharedState;
 use crate::sync::DriverWaker;
 use crate::{
     Cause, Readiness, ReceiveFuture, ReceiveRequest, SendRequest, Side, State, Ticket, Wait,
@@ -159,6 +160,34 @@ fn a_poll_and_a_handle_both_wake() {
         let polls = rig.meanwhile(|rig| rig.transceiver.check_gen_transfer_status(Wait::ALL));
         assert_eq!(outcome(receiving.wait()), Ok(()));
         ends.join().and(polls.join()).unwrap().completed
+    });
+}
+
+#[test]
+fn completion_wakes_only_the_calls_that_it_ends() {
+    explore(ALONE, &[(vec![ID], Cause::ShutDown)], |rig| {
+        let (receiving, flow) = rig.copying();
+        let polls = rig.meanwhile(|rig| rig.transceiver.check_gen_transfer_status(Wait::ALL));
+        let prepares = rig.meanwhile(|rig| rig.transceiver.prepare_context_requests(&[ID], LONG));
+        rig.shared.step(rig.end_copy(flow));
+        let completed = polls.join().unwrap().completed;
+        drop(receiving);
+        rig.shared.update(SharedState::shut_down);
+        (completed, prepares.join().unwrap().unwrap_err().cause())
+    });
+}
+
+#[test]
+fn a_tally_or_a_stop_wakes_a_teams_poll() {
+    explore(Setting { teammates: 1, ..ALONE }, &[false, true], |rig| {
+        let poll = PendingCall::poll(&rig.transceiver, Side::Gen, Wait::NONE);
+        let stops = rig.meanwhile(|rig| rig.shared.update(SharedState::shut_down));
+        let tallies = rig.meanwhile(|rig| {
+            let entry = rig.shared.read(|state| state.entry(true));
+            entry.map(|it| rig.shared.update(|state| state.tally(vec![it; 2]))).is_some()
+        });
+        assert!(poll.wait(LONG));
+        stops.join().and(tallies.join()).unwrap()
     });
 }
 

@@ -36,12 +36,31 @@ impl SharedState {
         self.call_bounds.get(&self.endpoint.current_call()?).copied()
     }
 
+    /// Whether the calling thread is the one to run the next round. Rounds must not overlap.
+    pub fn take_turn(&mut self) -> bool {
+        !std::mem::replace(&mut self.turn_taken, true)
+    }
+
+    pub fn end_turn(&mut self) {
+        self.turn_taken = false;
+    }
+
+    pub fn is_turn_taken(&self) -> bool {
+        self.turn_taken
+    }
+
+    /// When the last round ended, or else when the rank started.
+    pub fn last_round(&self) -> Instant {
+        self.last_round
+    }
+
     pub fn entry(&self, eager: bool) -> Option<Entry> {
         let expired = self.current_bound().is_some_and(|until| until <= Instant::now());
         self.endpoint.entry(eager, expired)
     }
 
     pub fn tally(&mut self, entries: Vec<Entry>) {
+        self.last_round = Instant::now();
         self.drive(|endpoint, out| endpoint.tally(entries, out));
         let current = self.endpoint.current_call().unwrap_or(u64::MAX);
         self.call_bounds.retain(|&number, _| number >= current);

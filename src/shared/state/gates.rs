@@ -64,7 +64,8 @@ impl SharedState {
             if event.is_some() {
                 self.step(Input::Fired(attempt));
             }
-            if let Some(input) = result.err().map(|error| Input::Fail { attempt, error }).or(input) {
+            if let Some(input) = result.err().map(|error| Input::Fail { attempt, error }).or(input)
+            {
                 self.step(input);
             }
         }
