@@ -1,6 +1,8 @@
 //! Does to the product what a step did to the model, and notes what the product then owes.
 
-use kvferry::internals::proto::{Attempt, Decline, Flow, Input, Link, Operation, Output, Part, Timer, ToCtx};
+use kvferry::internals::proto::{
+    Attempt, Decline, Flow, Input, Link, Operation, Output, Part, Timer, ToCtx,
+};
 use kvferry::internals::wire::Frame;
 use kvferry::{Cause, Error, Side};
 use kvferry_models::{Act, Action, Call, Ending, Lease, Request, Step};
@@ -79,7 +81,9 @@ impl Subject {
             Input::Fired(attempt) => {
                 self.caller.fire(*attempt);
                 // The event lets this input through even if the receive has ended.
-                self.owed.inputs.extend((self.side == Side::Gen).then_some(Input::Writable(*attempt)));
+                self.owed
+                    .inputs
+                    .extend((self.side == Side::Gen).then_some(Input::Writable(*attempt)));
             }
             Input::Writable(_) => return,
             Input::Ready { attempt, .. } if !self.caller.has_handle(*attempt) => return,
