@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use kvferry::RequestId;
-use kvferry::internals::proto::{Collective, Entry, Interest, Interests};
+use kvferry::internals::proto::{Collective, Entry, Interest, Interests, Patience};
 
 use super::rank::{Act, Rank};
 use super::{Allow, Case, Model, ON_TIME, TOGETHER};
@@ -161,13 +161,9 @@ impl Rank {
             return self.findings.reach(Case::PollAwaitsARank, !demands.is_empty());
         }
         // What the team gives up ends on the ranks that have it, of which this may not be one.
-        let history = self.endpoint.core().history();
-        let missed = demands.iter().flat_map(|it| {
-            it.closing
-                .iter()
-                .filter(|&&id| it.side.is_some_and(|side| history.was_missed(side, id)))
-        });
-        let missed: BTreeSet<_> = missed.copied().collect();
+        let votes = all.iter().flat_map(|it| &it.entry.ballot);
+        let missed: BTreeSet<_> =
+            votes.filter(|it| it.patience == Patience::Spent).map(|it| it.id).collect();
         self.findings.reach(Case::MissedHere, !missed.is_subset(&open));
         self.check_round(&demands, &(&(&open - &self.open_ids()) | &missed), over);
         if over {

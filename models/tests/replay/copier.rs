@@ -1,7 +1,7 @@
 //! A back end that holds each operation's first job until the run ends that operation.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use kvferry::internals::backend::{Copier, JobId, Task, host};
 use kvferry::internals::layout::{End, Tile};
@@ -58,7 +58,7 @@ impl Scripted {
     }
 
     fn jobs(&self) -> MutexGuard<'_, Jobs> {
-        self.jobs.lock().unwrap()
+        self.jobs.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn holds(&self, place: Place) -> bool {

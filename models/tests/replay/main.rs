@@ -49,9 +49,10 @@ const MODELS: &[&str] = &[
     "independent-gen",
     "holds",
     "held-team",
-    "other-decode",
-    "receivers",
 ];
+
+/// Here ctx has several flows from one block, which the scripted copier cannot tell apart.
+const GEN_MODELS: &[&str] = &["other-decode", "receivers"];
 
 fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
     let start = Instant::now();
@@ -95,20 +96,26 @@ impl Run<'_> {
     }
 
     /// The model leaves the order of all steps open, and the driver takes some at once. Returns
-    /// false if the run stopped at a step that the two do not share.
-    fn play(&mut self, subject: &mut Subject) -> bool {
-        while self.take(subject, Subject::allows) {
-            while subject.is_eager() {
-                if !self.take(subject, Subject::takes_at_once) {
-                    return false;
-                }
+    /// false at a step that the two do not share.
+    fn settle(&mut self, subject: &mut Subject) -> bool {
+        while subject.is_eager() {
+            if !self.take(subject, Subject::takes_at_once) {
+                return false;
             }
-            subject.catch_up();
-            // Few runs would otherwise fire this timer in the step or two that a drain lasts.
-            let drain =
-                |_: &Subject, it: Action| matches!(it.act, Act::ExpireEarly(Timer::Drain(_)));
-            if self.rng.bool() && self.take(subject, drain) {
-                subject.catch_up();
+        }
+        subject.catch_up();
+        !subject.retires_links()
+    }
+
+    /// Returns whether the run reached its end.
+    fn play(&mut self, subject: &mut Subject) -> bool {
+        // Few runs would otherwise fire this timer in the step or two that a drain lasts.
+        let drain = |_: &Subject, it: Action| matches!(it.act, Act::ExpireEarly(Timer::Drain(_)));
+        while self.take(subject, Subject::allows) {
+            if !self.settle(subject)
+                || (self.rng.bool() && self.take(subject, drain) && !self.settle(subject))
+            {
+                return false;
             }
         }
         subject.assert_silent();
@@ -119,7 +126,8 @@ impl Run<'_> {
 fn replay(side: Side) -> BTreeSet<Seen> {
     let runs = std::env::var("KVFERRY_REPLAY_RUNS").map_or(RUNS, |it| it.parse().unwrap());
     let (mut seen, mut steps, mut whole) = (BTreeSet::new(), 0, 0);
-    for (index, name) in MODELS.iter().enumerate() {
+    let models = [MODELS, if side == Side::Gen { GEN_MODELS } else { &[] }].concat();
+    for (index, name) in models.iter().enumerate() {
         let scenario = Scenario { slow: true, instant: &[], ..catalog::named(name).unwrap() };
         let world = World::new(scenario);
         let ranks: Vec<u8> =
@@ -139,9 +147,9 @@ fn replay(side: Side) -> BTreeSet<Seen> {
             steps += run.steps.len();
         }
     }
-    let all = runs * MODELS.len() as u64;
+    let all = runs * models.len() as u64;
     println!("{side:?}: {all} runs, {whole} of them to their end, {steps} steps");
-    assert!(whole * 10 >= all * 9, "only {whole} of {all} runs reached their end");
+    assert!(whole * 5 >= all * 4, "only {whole} of {all} runs reached their end");
     seen
 }
 

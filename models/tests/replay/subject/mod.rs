@@ -12,7 +12,7 @@ use kvferry::internals::backend::Label;
 use kvferry::internals::proto::{Attempt, Decline, Finished, Flow, Input};
 use kvferry::internals::shared::Shared;
 use kvferry::internals::wire::Frame;
-use kvferry::{Backend, Config, Error, Memory, Pool, Side, Transceiver};
+use kvferry::{Backend, Cause, Config, Error, Memory, Pool, Side, Transceiver};
 use kvferry_models::{Lease, Scenario};
 
 use crate::cache::{self, Contents};
@@ -137,7 +137,10 @@ impl Subject {
     }
 
     fn take_journal(&self) -> Vec<Input> {
-        self.shared.update(|state| state.journal.replace(Vec::new())).unwrap()
+        let mut journal = self.shared.update(|state| state.journal.replace(Vec::new())).unwrap();
+        let retired = |input: &Input| matches!(input, Input::LinkDown(_, why) if why.cause() == Cause::ShutDown);
+        journal.retain(|input| !(self.retires_links() && retired(input)));
+        journal
     }
 
     /// Waits until the product has done what it owes, and requires that it has done no more.

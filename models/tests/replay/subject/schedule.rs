@@ -4,7 +4,7 @@ use kvferry::Side;
 use kvferry::internals::proto::Flow;
 use kvferry_models::{Act, Action, Ending};
 
-use super::{Engine, Subject};
+use super::{Engine, Seen, Subject};
 
 /// The model has this many links, which its pairs take in turn.
 const MODEL_LINKS: u8 = 8;
@@ -26,14 +26,16 @@ impl Subject {
             || self.engines.iter().any(|(&flow, engine)| self.ends_at_once(flow, engine))
     }
 
+    /// After losing one of a team's links the driver closes the others, and the model keeps them.
+    pub fn retires_links(&self) -> bool {
+        self.side == Side::Gen && self.scenario.ctx > 1 && self.seen.contains(&Seen::LinkDown)
+    }
+
     pub fn takes_at_once(&self, Action { rank, act }: Action) -> bool {
-        let links = self.peers.sockets.len();
-        // After losing one of a team's links the driver replaces all of them, and the model that one.
-        let connects_alike = links == 0 || links == usize::from(self.scenario.ctx);
         rank == self.rank
             && match act {
-                Act::Locate(_) | Act::Dial => connects_alike,
-                Act::Unreachable(_) => links == 0,
+                Act::Locate(_) | Act::Dial => !self.retires_links(),
+                Act::Unreachable(_) => self.peers.sockets.is_empty(),
                 Act::End(flow, ending) => {
                     let engine = &self.engines[&flow];
                     let fails = matches!(ending, Ending::Aborted | Ending::Failed);
