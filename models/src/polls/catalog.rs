@@ -34,7 +34,7 @@ pub const MODELS: &[Model] = &[
     Model {
         name: "polls",
         bounds: "2 ranks, 2 sends that may fail, 2 polls, and waits in different orders",
-        states: 0,
+        states: 109_325,
         scripts: &[
             &[Submit(send(1)), Submit(send(2)), Wait(1), Poll(Ctx, 1), Poll(Ctx, ALL), Wait(2)],
             &[Submit(send(1)), Submit(send(2)), Poll(Ctx, 1), Poll(Ctx, ALL), Wait(2), Wait(1)],
@@ -46,7 +46,7 @@ pub const MODELS: &[Model] = &[
         name: "polls-three",
         bounds: "3 ranks, 1 receive that may fail, and 1 poll that comes before it, after it or \
             after its wait",
-        states: 0,
+        states: 154_708,
         scripts: &[
             &[Poll(Gen, 1), Submit(receive(1)), Wait(1)],
             &[Submit(receive(1)), Poll(Gen, 1), Wait(1)],
@@ -59,7 +59,7 @@ pub const MODELS: &[Model] = &[
         name: "polls-drops",
         bounds: "2 ranks, 2 sends whose handles are awaited, waited on or dropped at any moment, \
             and 1 poll",
-        states: 0,
+        states: 1_532_884,
         scripts: &[
             &[Submit(send(1)), Submit(send(2)), Watch(2), Poll(Ctx, 1), Wait(1)],
             &[Submit(send(1)), Submit(send(2)), Poll(Ctx, 1), Wait(2), Wait(1)],
@@ -70,7 +70,7 @@ pub const MODELS: &[Model] = &[
     Model {
         name: "polls-idle",
         bounds: "2 ranks, 2 receives that may fail or be dropped; one rank never waits or polls",
-        states: 0,
+        states: 1_722_804,
         scripts: &[
             &[Submit(receive(1)), Submit(receive(2)), Wait(2)],
             &[Submit(receive(1)), Submit(receive(2))],
@@ -82,7 +82,7 @@ pub const MODELS: &[Model] = &[
         name: "polls-late",
         bounds: "2 ranks, 2 sends whose deadlines may pass, and 1 poll; one rank submits a send \
             only after the poll",
-        states: 0,
+        states: 773_565,
         scripts: &[
             &[Submit(send(1)), Submit(send(2)), Poll(Ctx, ALL), Wait(1), Wait(2)],
             &[Submit(send(2)), Poll(Ctx, ALL), Submit(send(1)), Wait(2), Wait(1)],
@@ -93,7 +93,7 @@ pub const MODELS: &[Model] = &[
     Model {
         name: "polls-prepare",
         bounds: "2 ranks, a prepare of 1 id, its rejection, a send and a poll; any call may be left",
-        states: 0,
+        states: 147_408,
         scripts: &[&[Prepare(&[1]), Reject(1), Submit(send(2)), Poll(Ctx, 1)] as &[_]; 2],
         options: &[Leaving, UnaskedRounds],
         reaches: &[AskedSomeRanks, WithdrawnElsewhere, UnreportableEnded, LeftCallEnded],
@@ -101,7 +101,7 @@ pub const MODELS: &[Model] = &[
     Model {
         name: "polls-left",
         bounds: "2 ranks, a detached send and receive, and 3 polls, any of which may be left",
-        states: 0,
+        states: 849_418,
         scripts: &[&[
             Submit(send(1).detached()), Submit(receive(2).detached()),
             Poll(Ctx, 1), Poll(Gen, ALL), Poll(Ctx, 0),
@@ -112,7 +112,7 @@ pub const MODELS: &[Model] = &[
     Model {
         name: "polls-stop",
         bounds: "2 ranks that may stop, 1 send, a poll, a prepare and a wait",
-        states: 0,
+        states: 89_046,
         scripts: &[&[Submit(send(1)), Poll(Ctx, 1), Prepare(&[2]), Wait(1)] as &[_]; 2],
         options: &[Stops],
         reaches: &[EndedByAStop],
@@ -120,7 +120,7 @@ pub const MODELS: &[Model] = &[
     Model {
         name: "polls-other-side",
         bounds: "2 ranks, 1 send, and polls of different sides",
-        states: 0,
+        states: 5_313,
         scripts: &[
             &[Submit(send(1)), Poll(Ctx, 1), Wait(1)],
             &[Submit(send(1)), Poll(Gen, 1), Wait(1)],
@@ -131,7 +131,7 @@ pub const MODELS: &[Model] = &[
     Model {
         name: "polls-other-call",
         bounds: "3 ranks and 1 send: one rank polls, one prepares and one only waits",
-        states: 0,
+        states: 13_554,
         scripts: &[
             &[Submit(send(1)), Wait(1), Poll(Ctx, 1)],
             &[Submit(send(1)), Poll(Ctx, 1), Wait(1)],
@@ -143,7 +143,7 @@ pub const MODELS: &[Model] = &[
     Model {
         name: "reports",
         bounds: "1 rank that may stop, 2 sends with one id, of which 1 is busy, and any calls",
-        states: 0,
+        states: 7_870,
         scripts: &[&[Submit(send(1).busy()), Submit(send(1))]],
         options: &[Failures, Drops, AnyCalls, Leaving, Stops],
         reaches: &[Released, LateEvent],
@@ -151,7 +151,7 @@ pub const MODELS: &[Model] = &[
     Model {
         name: "reports-detached",
         bounds: "the same with detached sends, whose reports may be lost",
-        states: 0,
+        states: 5_410,
         scripts: &[&[Submit(send(1).busy().detached()), Submit(send(1).detached())]],
         options: &[Failures, Drops, AnyCalls, Leaving, Stops, LostReports],
         reaches: &[KeptBack, LateEvent, ReportedAgain, IdReserved],
@@ -160,7 +160,7 @@ pub const MODELS: &[Model] = &[
         name: "reports-independent",
         bounds: "1 independent rank, a prepare, a busy receive, 2 detached sends with the same id, \
             and any calls",
-        states: 0,
+        states: 11_751,
         scripts: &[&[
             Prepare(&[2]), Submit(receive(1).busy()),
             Submit(send(1).detached()), Submit(send(1).detached()),
@@ -171,7 +171,7 @@ pub const MODELS: &[Model] = &[
     Model {
         name: "reports-team",
         bounds: "2 ranks, 1 send that is busy on one of them, drops, and 2 polls",
-        states: 0,
+        states: 843_334,
         scripts: &[
             &[Submit(send(1).busy()), Poll(Ctx, 1), Wait(1), Poll(Ctx, 0)],
             &[Submit(send(1)), Poll(Ctx, 1), Poll(Ctx, 0), Wait(1)],
@@ -182,7 +182,7 @@ pub const MODELS: &[Model] = &[
     Model {
         name: "reports-team-detached",
         bounds: "the same with a detached send, whose report may be lost",
-        states: 0,
+        states: 247_041,
         scripts: &[
             &[Submit(send(1).busy().detached()), Poll(Ctx, 1), Wait(1), Poll(Ctx, 0)],
             &[Submit(send(1).detached()), Poll(Ctx, 1), Poll(Ctx, 0)],
