@@ -494,7 +494,13 @@ pub const LARGE: &[Scenario] = &[
         states: 419_394,
         ..SQUARE_REUSE
     },
-    Scenario { name: "square-restart", instant: &[1, 2, 3], budget: 1, states: 83_042, ..SQUARE_REUSE },
+    Scenario {
+        name: "square-restart",
+        instant: &[1, 2, 3],
+        budget: 1,
+        states: 83_042,
+        ..SQUARE_REUSE
+    },
 ];
 
 /// Models that are checked on demand.

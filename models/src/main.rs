@@ -10,7 +10,7 @@ use clap::Parser;
 use kvferry_models::links::{self, LinkScenario};
 use kvferry_models::seeded::{self, Finding, Seeded};
 use kvferry_models::{
-    Property, Scenario, Violation, World, catalog, check, find, mutants, polls, sim,
+    Property, Report, Scenario, Violation, World, catalog, check, find, mutants, polls, sim,
 };
 use serde_json::json;
 use stateright::Model;
@@ -29,6 +29,9 @@ enum Command {
         /// Print one JSON object, and counterexamples on standard error
         #[arg(long)]
         json: bool,
+        /// Write each changed state count into the catalog and the manual, in place of failing
+        #[arg(long)]
+        pin: bool,
     },
     /// Stop at the first broken property, and print its model, its name and a run that breaks it
     Find {
@@ -53,6 +56,9 @@ enum Command {
     },
     /// Seed faults in a copy of the core, and check that each breaks its property
     Seeded {
+        /// Check only these faults
+        #[arg(value_parser = fault)]
+        faults: Vec<&'static Seeded>,
         /// Print each counterexample
         #[arg(long)]
         diagrams: bool,
@@ -120,7 +126,12 @@ fn property(name: &str) -> Result<String, String> {
     known.ok_or_else(|| format!("the properties are {}", names.join(", ")))
 }
 
-fn check_all(models: &[Checkable], json: bool) -> bool {
+fn fault(name: &str) -> Result<&'static Seeded, String> {
+    let names = || seeded::all().map(|it| it.name).collect::<Vec<_>>().join(", ");
+    seeded::all().find(|it| it.name == name).ok_or_else(|| format!("the faults are {}", names()))
+}
+
+fn check_all(models: &[Checkable], json: bool, pin: bool) -> bool {
     let (mut rows, mut passed) = (Vec::new(), true);
     for model in models {
         let began = Instant::now();
@@ -129,7 +140,13 @@ fn check_all(models: &[Checkable], json: bool) -> bool {
             Checkable::Links(it) => (it.name, it.to_string(), links::check(it)),
             Checkable::Polls(model) => (model.name, model.bounds.into(), polls::check(model)),
         };
-        let (states, exhausted, violations) = (report.states, report.exhausted, report.violations);
+        let Report { states, exhausted, mut violations } = report;
+        if pin && exhausted && violations.iter().all(|it| it.name == "state-count") {
+            let unpinned = kvferry_models::pin(name, states).err();
+            let violation =
+                |it: Box<dyn Error>| Violation { name: "state-count", evidence: it.to_string() };
+            violations = Vec::from_iter(unpinned.map(violation));
+        }
         passed &= violations.is_empty();
         if !json {
             let verdict = if violations.is_empty() { "ok" } else { "FAILED" };
@@ -171,20 +188,22 @@ fn find_in(model: &Checkable, only: Option<&str>, draws: bool) -> Option<Violati
     report.violations.into_iter().find(|it| properties.contains(&it.name))
 }
 
-fn check_seeded(diagrams: bool) -> Result<bool, Box<dyn Error>> {
+fn check_seeded(faults: &[&Seeded], diagrams: bool) -> Result<bool, Box<dyn Error>> {
     let checker = seeded::checker()?;
     let unseeded = checker.find("", &["checksums", "polls-other-side", "link-restart"], &[])?;
     if !matches!(unseeded, Finding::Nothing) {
         return Err(format!("with every fault off, {unseeded}").into());
     }
     let mut caught = 0;
-    for Seeded { name, model, breaks, .. } in seeded::all() {
+    for Seeded { name, model, breaks, .. } in faults {
         let flags = ["--only", breaks, "--shortest"];
+        let began = Instant::now();
         let finding = checker.find(name, &[model], &flags[..if diagrams { 3 } else { 2 }])?;
         match finding {
             Finding::Broken { property, evidence, .. } if property == *breaks => {
                 caught += 1;
-                println!("{name}: caught; `{model}` fails `{breaks}`");
+                let seconds = began.elapsed().as_secs_f64();
+                println!("{name}: caught; `{model}` fails `{breaks}`, {seconds:.1} s");
                 if diagrams {
                     println!("{evidence}");
                 }
@@ -192,8 +211,8 @@ fn check_seeded(diagrams: bool) -> Result<bool, Box<dyn Error>> {
             other => println!("{name}: MISSED; `{model}` must fail `{breaks}`, and {other}"),
         }
     }
-    println!("{caught} of {} seeded faults caught", seeded::all().count());
-    Ok(caught == seeded::all().count())
+    println!("{caught} of {} seeded faults caught", faults.len());
+    Ok(caught == faults.len())
 }
 
 fn check_mutants(seed: u64, count: usize) -> Result<bool, Box<dyn Error>> {
@@ -210,7 +229,7 @@ fn check_mutants(seed: u64, count: usize) -> Result<bool, Box<dyn Error>> {
 
 fn run(command: Command) -> Result<bool, Box<dyn Error>> {
     Ok(match command {
-        Command::Check { mut models, deep, json } => {
+        Command::Check { mut models, deep, json, pin } => {
             if models.is_empty() {
                 let deep = if deep { catalog::DEEP } else { &[] };
                 let worlds = [catalog::SMALL, catalog::FEATURES, catalog::LARGE, deep];
@@ -218,7 +237,7 @@ fn run(command: Command) -> Result<bool, Box<dyn Error>> {
                 models.extend(worlds.concat().into_iter().map(Checkable::World));
                 models.extend(links::MODELS.iter().map(Checkable::Links));
             }
-            check_all(&models, json)
+            check_all(&models, json, pin)
         }
         Command::Explore { model, port } => {
             println!("exploring {} at http://127.0.0.1:{port}/", model.name);
@@ -234,7 +253,12 @@ fn run(command: Command) -> Result<bool, Box<dyn Error>> {
             found.is_none()
         }
         Command::Mutants { seed, count } => check_mutants(seed, count)?,
-        Command::Seeded { diagrams } => check_seeded(diagrams)?,
+        Command::Seeded { mut faults, diagrams } => {
+            if faults.is_empty() {
+                faults.extend(seeded::all());
+            }
+            check_seeded(&faults, diagrams)?
+        }
         Command::Simulate { seed, runs, requests } => {
             for seed in (0..runs).map(|run| seed.wrapping_add(run)) {
                 println!("seed {seed}: {:?}", sim::simulate(seed, requests.into())?);

@@ -26,7 +26,12 @@ impl Turn<'_> {
             } else {
                 rank.core.ticket(ADDRESS.into(), id)
             };
+            // A router carries it as text.
+            let carried = Ticket::try_from(String::from(ticket.clone()));
+            let intact =
+                carried.is_ok_and(|it| it == ticket && (it.address(), it.id()) == (ADDRESS, id));
             rank.tickets[usize::from(send)].get_or_insert(self.values.tickets.number(ticket));
+            self.require(intact, Property::Orderly);
         }
     }
 

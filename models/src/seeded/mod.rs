@@ -31,16 +31,17 @@ pub fn all() -> impl Iterator<Item = &'static Seeded> {
     requests.chain(crate::links::FAULTS).chain(crate::polls::FAULTS)
 }
 
-/// The files of `src/proto` that faults touch, with every fault seeded.
+/// The files of `src/proto` that faults touch, with every fault seeded. The error lists each edit
+/// that no longer fits the core's text.
 pub fn edited() -> Result<BTreeMap<String, String>> {
-    let mut files = BTreeMap::new();
+    let (mut files, mut misfits) = (BTreeMap::new(), Vec::new());
     for fault in all() {
         for &[file, old, new] in fault.edits {
             let original = || fs::read_to_string(core().join(file));
             let text: String = files.remove(file).map_or_else(original, Ok)?;
             let found = text.matches(old).count();
             if found != 1 {
-                return Err(format!("{}: {file} has `{old}` {found} times", fault.name).into());
+                misfits.push(format!("{}: {file} has `{old}` {found} times", fault.name));
             }
             let on = format!("crate::seeded({:?})", fault.name);
             files.insert(
@@ -49,7 +50,7 @@ pub fn edited() -> Result<BTreeMap<String, String>> {
             );
         }
     }
-    Ok(files)
+    if misfits.is_empty() { Ok(files) } else { Err(misfits.join("\n").into()) }
 }
 
 /// Builds a checker with every fault.
