@@ -32,7 +32,7 @@ const TEAM: LinkScenario = LinkScenario { ctx_ranks: 2, ..PAIR };
 pub const MODELS: &[LinkScenario] = &[
     LinkScenario {
         name: "link-contact",
-        states: 108_487,
+        states: 109_333,
         reaches: &[Completed, NextAddress, SecondSearch, PartingDecline, Recovered],
         names: true,
         faults: &[Refuse, Break, Restart, Cancel, Stop],
@@ -41,7 +41,7 @@ pub const MODELS: &[LinkScenario] = &[
     },
     LinkScenario {
         name: "link-proposals",
-        states: 17_020,
+        states: 16_892,
         reaches: &[Completed, Rejected, Unattachable, Incompatible, EarlyDecline],
         calls: &[Receive(1)],
         ctx_first: false,
@@ -58,7 +58,7 @@ pub const MODELS: &[LinkScenario] = &[
     },
     LinkScenario {
         name: "link-declines",
-        states: 16_705,
+        states: 16_745,
         reaches: &[Completed, EarlyDecline, PartingDecline],
         calls: &[Decline(1), Decline(2), Receive(2)],
         ctx_first: false,
@@ -68,7 +68,7 @@ pub const MODELS: &[LinkScenario] = &[
     },
     LinkScenario {
         name: "link-team",
-        states: 36_730,
+        states: 36_256,
         reaches: &[Completed, Outlived],
         heads: 2,
         calls: &[Receive(1)],
@@ -78,20 +78,20 @@ pub const MODELS: &[LinkScenario] = &[
     },
     LinkScenario {
         name: "link-redials",
-        states: 72_541,
+        states: 43_233,
         reaches: &[SecondSearch, Outlived],
         ..TEAM
     },
     LinkScenario {
         name: "link-restart",
-        states: 7_208,
+        states: 5_159,
         reaches: &[MixedInstances, Recovered],
         faults: &[Restart],
         ..TEAM
     },
     LinkScenario {
         name: "link-mismatch",
-        states: 25_876,
+        states: 21_579,
         reaches: &[Incompatible, EarlyDecline, Reaped],
         calls: &[Receive(1)],
         other_model: true,
@@ -101,14 +101,14 @@ pub const MODELS: &[LinkScenario] = &[
     },
     LinkScenario {
         name: "link-holds",
-        states: 15_497,
+        states: 10_741,
         reaches: &[Completed],
         calls: &[Hold(1), Receive(1)],
         ..TEAM
     },
     LinkScenario {
         name: "link-team-faults",
-        states: 44_147,
+        states: 38_788,
         reaches: &[Outlived, MixedInstances, PartingDecline],
         calls: &[Receive(1)],
         faults: &[Refuse, Break, Restart, Cancel, Stop],
@@ -117,17 +117,16 @@ pub const MODELS: &[LinkScenario] = &[
     },
     LinkScenario {
         name: "link-idle-gen",
-        states: 1,
+        states: 24_778,
         reaches: &[Reaped, Redialled],
         calls: &[Hold(1), Receive(1), Decline(2), Receive(3)],
-        ctx_first: false,
         expiring: Some(Gen),
         faults: &[Break, Cancel],
         ..PAIR
     },
     LinkScenario {
         name: "link-idle-ctx",
-        states: 1,
+        states: 37_432,
         reaches: &[Vacated, Crossed, Redialled],
         calls: &[Receive(1), Hold(2), Receive(2)],
         ctx_first: false,
@@ -137,7 +136,7 @@ pub const MODELS: &[LinkScenario] = &[
     },
     LinkScenario {
         name: "link-idle-team",
-        states: 1,
+        states: 14_068,
         reaches: &[Vacated, Crossed, Redialled],
         expiring: Some(Ctx),
         budget: 0,
@@ -145,7 +144,7 @@ pub const MODELS: &[LinkScenario] = &[
     },
     LinkScenario {
         name: "link-idle-version-1",
-        states: 1,
+        states: 789,
         reaches: &[Completed],
         expiring: Some(Ctx),
         version: 1,
@@ -153,7 +152,7 @@ pub const MODELS: &[LinkScenario] = &[
     },
     LinkScenario {
         name: "link-full-gen",
-        states: 1,
+        states: 10_586,
         reaches: &[Redialled, Refused],
         calls: &[Receive(1), ReceiveElsewhere(2), Receive(3)],
         full: Some(Gen),
@@ -162,7 +161,7 @@ pub const MODELS: &[LinkScenario] = &[
     },
     LinkScenario {
         name: "link-full-ctx",
-        states: 1,
+        states: 5_414,
         reaches: &[Vacated, Crossed, Redialled, Refused],
         calls: &[Receive(1), ReceiveElsewhere(2), Receive(3)],
         full: Some(Ctx),

@@ -7,7 +7,7 @@ use kvferry::{Cause, Error, Side};
 
 use super::{GEN, LinkAction, LinkWorld, SharedRank};
 use crate::links::network::{Callee, Target, Wire};
-use crate::links::rank::{DEAD, LinkRank, RankEvent, RankTurn};
+use crate::links::rank::{DEAD, LinkEnd, LinkRank, RankEvent, RankTurn};
 use crate::links::{LinkProperty, LinkScenario};
 
 /// What a rank's link core hears when it reads a frame, or the end of the stream.
@@ -42,9 +42,9 @@ impl LinkWorld {
             Call => {
                 let call = scenario.calls[self.calls];
                 self.calls += 1;
-                // A refused receive's decline may still be looking for room, hence the flag stays.
-                let open = &self.ranks[GEN].requests;
-                self.overlapped |= scenario.full.is_some() && open.rows() > 0;
+                let LinkRank { requests, ends, .. } = &*self.ranks[GEN];
+                let searching = ends.values().any(|end| !matches!(end, LinkEnd::Bound(_)));
+                self.overlapped |= scenario.full.is_some() && (requests.rows() > 0 || searching);
                 return self.run(scenario, GEN, |turn| turn.call(call));
             }
             Submit { rank, id } => {

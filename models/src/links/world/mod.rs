@@ -89,7 +89,7 @@ pub struct LinkWorld {
     must_complete: bool,
     /// No network fault or restart has happened, and no timer has fired.
     undisturbed: bool,
-    /// Gen has had two requests open at once, so one may have found no room.
+    /// Gen has made a call during another's request or search, so one may have found no room.
     overlapped: bool,
     /// Ctx has ticked since the network was last quiet. Its next tick waits for that, which assumes
     /// that gen answers Vacate within a tick.
