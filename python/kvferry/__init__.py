@@ -5,7 +5,7 @@ Describe the engine's cache with `Tensor` and `Pool`, and start a `Transceiver` 
 """
 
 from . import _native
-from ._arrays import UnsafeMemory
+from ._arrays import UnsafeMemory, shared_memory
 from ._config import Config, probe
 from ._errors import (
     BackendError,
@@ -85,5 +85,6 @@ __all__ = [
     "UnsafeMemory",
     "UsageError",
     "probe",
+    "shared_memory",
     "ticket",
 ]

@@ -1,9 +1,13 @@
 """The memory behind a tensor: a DLPack capsule, or an address that the caller vouches for."""
 
+import ctypes
 import sys
+import weakref
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
+
+from . import _native
 
 _DLPACK_CUDA, _DLPACK_PINNED = 2, 3
 
@@ -15,6 +19,23 @@ _TORCH_FLOAT8 = {
     "torch.float8_e5m2fnuz": "f8_e5m2fnuz",
     "torch.float8_e8m0fnu": "f8_e8m0",
 }
+
+
+# A tensor does not say who allocated it, so pools look its address up here.
+SHARED: weakref.WeakSet[_native.SharedMemory] = weakref.WeakSet()
+
+
+def shared_memory(size: int) -> memoryview:
+    """Allocates `size` zeroed bytes of host memory that the `shm` back end can share.
+
+    Make ctx's tensors of it with `torch.frombuffer` or `numpy.frombuffer`. It is freed with the
+    last of them and of their pools.
+    """
+    memory = _native.SharedMemory(size)
+    SHARED.add(memory)
+    array = (ctypes.c_ubyte * size).from_address(memory.address())
+    vars(array)["owner"] = memory
+    return memoryview(array).cast("B")
 
 
 @dataclass(frozen=True, eq=False)

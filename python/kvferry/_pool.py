@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 from . import _native
-from ._arrays import Exported, UnsafeMemory, export
+from ._arrays import SHARED, Exported, UnsafeMemory, export
 from ._errors import InvalidInput
 
 
@@ -117,7 +117,7 @@ class Pool:
             InvalidInput: It names the tensor that is read-only, overlapping or of the wrong size.
         """
         named = [_export(*it) for it in enumerate(tensors)]
-        self._native = _native.Pool(named, groups)
+        self._native = _native.Pool(named, groups, list(SHARED))
         self._pinned = any(exported.pinned for _, _, exported in named)
         raw = [it.array for _, it, _ in named if isinstance(it.array, UnsafeMemory)]
         devices = {self._native.device(), *(memory.pinned_for for memory in raw)} - {None}

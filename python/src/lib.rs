@@ -18,6 +18,7 @@ mod pool;
 mod readiness;
 mod receipts;
 mod request;
+mod shared_memory;
 mod team;
 mod transceiver;
 
@@ -64,6 +65,7 @@ mod _native {
         readiness::ManualStream,
         receipts::Receipts,
         request::Request,
+        shared_memory::SharedMemory,
         team::{Communicator, Relay, Rendezvous},
         ticket,
         transceiver::Transceiver,

@@ -1,5 +1,7 @@
 //! Makes a pool of an engine's tensors.
 
+use std::sync::Arc;
+
 use kvferry::{Axis, Element, Group, Layout, Lifetime, Memory, Region, Role, Stripe, View};
 use pyo3::prelude::*;
 use pyo3::types::PyRange;
@@ -7,6 +9,7 @@ use pyo3::types::PyRange;
 use crate::arguments::{self, Object, field};
 use crate::array::{Array, item_bytes};
 use crate::error::{Raised, Result, invalid};
+use crate::shared_memory::SharedMemory;
 
 struct Tensor {
     name: String,
@@ -116,6 +119,8 @@ struct Extent {
     start: u64,
     end: u64,
     owners: Vec<Py<PyAny>>,
+    /// The allocation, if it is kvferry's. Peers map it whole, so the extent is all of it.
+    shared: Option<Arc<Region>>,
     name: String,
 }
 
@@ -129,6 +134,7 @@ impl Pool {
         py: Python<'py>,
         tensors: Vec<(String, Object<'py>, Object<'py>)>,
         groups: Vec<Object<'_>>,
+        shared: Vec<PyRef<'_, SharedMemory>>,
     ) -> Result<Self> {
         let read = |(name, from, exported): (String, _, _)| {
             about(&name, || Tensor::read(&name, &from, &exported))
@@ -148,7 +154,11 @@ impl Pool {
         for Tensor { name, view, group, array, owner, .. } in tensors {
             let (start, end) = (array.address, array.end());
             if extents.last().is_none_or(|last| last.end <= start) {
-                extents.push(Extent { start, end, owners: Vec::new(), name: name.clone() });
+                let shared = shared.iter().find(|it| it.contains(memory, start, end));
+                let (start, end) =
+                    shared.map_or((start, end), |it| (it.address(), it.address() + it.0.bytes()));
+                let shared = shared.map(|it| it.0.clone());
+                extents.push(Extent { start, end, owners: Vec::new(), shared, name: name.clone() });
             }
             let region = extents.len() - 1;
             let extent = &mut extents[region];
@@ -164,11 +174,17 @@ impl Pool {
         buffers.sort_by_key(|buffer| (buffer.layer, buffer.role));
         let layout = Layout::new(groups, buffers)?;
         py.detach(|| {
-            let regions = extents.into_iter().map(|Extent { start, end, owners, name }| {
-                // SAFETY: a capsule keeps its memory alive and writable, the maker of an
-                // `UnsafeMemory` vouches for the same, and extents are disjoint. The package's
+            let regions = extents.into_iter().map(|Extent { start, end, owners, shared, name }| {
+                let (address, bytes) = (start as *mut u8, end - start);
+                // SAFETY: a capsule or a region keeps its memory alive and writable, the maker of
+                // an `UnsafeMemory` vouches for the same, and extents are disjoint. The package's
                 // documentation binds the engine to the rest.
-                let region = unsafe { Region::from_raw(memory, start as _, end - start, owners) };
+                let region = unsafe {
+                    match shared.filter(|whole| whole.bytes() == bytes) {
+                        Some(whole) => Region::from_raw(memory, address, bytes, whole),
+                        None => Region::from_raw(memory, address, bytes, owners),
+                    }
+                };
                 about(&name, || Ok(region?))
             });
             Ok(Self(kvferry::Pool::from_regions(layout, regions.collect::<Result<_>>()?)?))

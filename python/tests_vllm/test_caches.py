@@ -48,8 +48,11 @@ def conv_order(monkeypatch):
 
 
 @pytest.mark.parametrize("ours, theirs", list(pairwise([*LAYOUTS, LAYOUTS[0]])))
-def test_every_layout_with_unequal_shards_and_blocks(start, ours, theirs):
-    hand_over(start(tp=2, pp=2, layout=ours), start(tp=4, layout=theirs, block_size=32))
+@pytest.mark.parametrize("backend", ["shm", "tcp"])
+def test_every_layout_with_unequal_shards_and_blocks(start, backend, ours, theirs):
+    settings = dict(backends=[backend])
+    p = start(tp=2, pp=2, layout=ours, settings=settings)
+    hand_over(p, start(tp=4, layout=theirs, block_size=32, settings=settings))
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,10 @@ SECRET = dict(KVFERRY_SECRET="0123456789abcdef")
 
 
 class Servers(NamedTuple):
-    """Each runs one request at a time. `strict` fails a failed load, and `lenient` computes it."""
+    """Each runs one request at a time. `strict` fails a failed load, and `lenient` computes it.
+
+    `strict` maps prefill's cache, and `lenient` loads over TCP, as from another host.
+    """
 
     fleet: Fleet
     prefill: Server
@@ -31,7 +34,7 @@ def started(tmp_path_factory):
         connectors = dict(
             prefill=kvferry("kv_producer", kv_transfer_timeout=DEADLINE),
             strict=kvferry("kv_consumer", "fail", peer_timeout=600),
-            lenient=kvferry("kv_consumer", "recompute"),
+            lenient=kvferry("kv_consumer", "recompute", backends=["tcp"]),
         )
         servers = [
             fleet.start(Server, it, model, flags, connectors[it], **SECRET) for it in connectors

@@ -102,7 +102,7 @@ class TestTp2Pp2ToTp4:
         # Layers, heads, a key and a value, and four bytes each.
         size = sum(len(it) - 1 for it in prompts) * 4 * 4 * 64 * 4
         for server, name in ((prefill, "send"), (decode, "receive")):
-            assert server.metric("kvferry_bytes_total", side=name) == size
+            assert server.metric("kvferry_bytes_total", side=name, backend="shm") == size
             assert server.metric("kvferry_transfers_total", outcome="completed") == 4 * len(prompts)
             assert server.metric("kvferry_transfer_seconds_count", side=name) == 4 * len(prompts)
             until(lambda: f"{name}s completed=" in server.log.read_text(), "it is logged")  # noqa: B023

@@ -72,13 +72,15 @@ impl Region {
     }
 
     /// Wraps memory that the engine owns. `owner` is dropped once neither this process nor a peer
-    /// can touch the memory, and never if that cannot be shown.
+    /// can touch the memory, and never if that cannot be shown. If it is the `Arc<Region>` that was
+    /// [allocated](Self::allocate) at this address, peers can map this region too.
     ///
     /// # Safety
     /// The memory must be initialised, valid for reads and writes until `owner` is dropped, and in
-    /// no other region. The engine must not write a block that a send may read, nor touch one that
-    /// a receive may write: from the request's readiness event until its lease comes back. Nor may
-    /// it race with the calls that read or write blocks, such as [`Pool::dump`](crate::Pool::dump).
+    /// no other region but `owner`. The engine must not write a block that a send may read, nor
+    /// touch one that a receive may write: from the request's readiness event until its lease comes
+    /// back. Nor may it race with the calls that read or write blocks, such as
+    /// [`Pool::dump`](crate::Pool::dump).
     ///
     /// # Errors
     /// [`InvalidInput`](crate::Cause::InvalidInput) for a range that is null, empty or not on that
@@ -150,6 +152,9 @@ impl Region {
 
     /// Where a peer finds the region, if it is host memory that kvferry allocated.
     pub(crate) fn locator(&self) -> Option<Locator> {
-        self.owner.downcast_ref().map(Segment::locator)
+        match self.owner.downcast_ref::<Arc<Self>>() {
+            Some(whole) if whole.address == self.address => whole.locator(),
+            _ => self.owner.downcast_ref().map(Segment::locator),
+        }
     }
 }

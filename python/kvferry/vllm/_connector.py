@@ -8,6 +8,7 @@ import torch
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
+from vllm.platforms import current_platform
 from vllm.utils.network_utils import get_ip
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
 from vllm.v1.kv_cache_interface import KVCacheConfig
@@ -19,6 +20,7 @@ from .._errors import Error
 from .._settings import invalid, rank_config
 from .._transceiver import Transceiver
 from . import _identity, _specs
+from ._allocation import SharedAllocation
 from ._options import Options
 from ._orders import Orders
 from ._ranks import Ranks
@@ -102,6 +104,11 @@ class KvferryConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         return params is not None, params
 
     # In each worker.
+
+    def get_mem_pool_context(self) -> SharedAllocation | None:
+        backends = self._options.config.backends
+        wants_shm = current_platform.is_cpu() and (backends is None or "shm" in backends)
+        return SharedAllocation() if wants_shm else None
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
         engine, options, ranks = self._vllm_config, self._options, Ranks()

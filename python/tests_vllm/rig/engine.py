@@ -2,6 +2,7 @@
 for the scheduler and for each worker. Only the model and the processes are stand-ins.
 """
 
+import contextlib
 import itertools
 import pickle
 import threading
@@ -136,12 +137,14 @@ class Engine:
                 kernel_block_size if isinstance(it.kv_cache_spec, AttentionSpec) else None
                 for it in rank.cache.kv_cache_groups
             ]
-            rank.pages = allocate_kv_cache(rank.cache, "cpu", KVCacheLayout[layout], kernel_sizes)
+            role = KVConnectorRole.WORKER
+            rank.connector = KVConnectorFactory.create_connector(config, role, rank.cache)
+            with rank.connector.get_mem_pool_context() or contextlib.nullcontext():
+                order = KVCacheLayout[layout]
+                rank.pages = allocate_kv_cache(rank.cache, "cpu", order, kernel_sizes)
             if cache.needs_kv_cache_zeroing:
                 # Another group's bytes may read as NaN.
                 next(iter(rank.pages.values())).untyped_storage().fill_(255)
-            role = KVConnectorRole.WORKER
-            rank.connector = KVConnectorFactory.create_connector(config, role, rank.cache)
         self._start(lambda rank: rank.connector.register_kv_caches(rank.pages))
 
     def _start(self, call):

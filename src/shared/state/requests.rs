@@ -39,8 +39,11 @@ pub struct Ending {
 /// A final state without its blocks, as a poll or a detached request's handle gets it.
 #[derive(Clone, Debug)]
 pub struct Receipt {
+    /// The request and its result.
     pub reported: Reported,
+    /// What it exchanged with each rank of the other side.
     pub shipments: Vec<Shipment>,
+    /// From its submission to its final state.
     pub duration: Duration,
 }
 
