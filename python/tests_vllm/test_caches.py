@@ -84,6 +84,14 @@ def test_decode_context_parallelism(start, sender, receiver):
     hand_over(p, d, (2, 17, 33, 50, 129))
 
 
+@pytest.mark.parametrize("dcp", [1, 2])
+def test_prefill_context_parallelism_on_either_side(start, dcp):
+    model = stack(*[latent()] * 2)
+    parallel, plain = start(model, pcp=2, dcp=dcp), start(model, tp=2)
+    hand_over(parallel, plain, (2, 33, 129))
+    hand_over(plain, parallel, (2, 33, 129))
+
+
 @pytest.mark.parametrize("size, block_size", [(32, 16), (33, 16), (20, 32), (5, 16)])
 def test_windows_at_every_offset_in_a_block(start, size, block_size):
     model = stack(Attention, window(size), window(size), Attention)

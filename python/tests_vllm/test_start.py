@@ -37,7 +37,6 @@ def setting(part, **values):
             "1/2 tokens.*layers.0",
         ),
         (Mamba, setting("cache_config", use_replayssm=True), "ReplaySSM"),
-        (Attention, setting("parallel_config", prefill_context_parallel_size=2), "prefill context"),
         (
             Attention,
             dict(tp=2, dcp=2, **setting("parallel_config", cp_kv_cache_interleave_size=1)),

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch.distributed as dist
-from vllm.distributed import get_dcp_group, get_pp_group, get_tp_group
+from vllm.distributed import get_dcp_group, get_pcp_group, get_pp_group, get_tp_group
 
 from .._team import AllGather
 
@@ -15,13 +15,16 @@ class Ranks(AllGather):
     """Gathers over vLLM's own groups, which are idle while workers start or wake."""
 
     def __init__(self) -> None:
-        tp, pp = get_tp_group(), get_pp_group()
+        tp = get_tp_group()
         self.tp_rank: int = tp.rank_in_group
         self.tp_size: int = tp.world_size
         self.dcp_rank: int = get_dcp_group().rank_in_group
-        self.rank = pp.rank_in_group * tp.world_size + tp.rank_in_group
-        self.size = pp.world_size * tp.world_size
-        self._groups = [it for it in (tp, pp) if it.world_size > 1]
+        # Prefill context parallelism adds replicas of each TP rank, unless DCP stripes over them.
+        self._groups = [it for it in (tp, get_pcp_group(), get_pp_group()) if it.world_size > 1]
+        self.rank, self.size = 0, 1
+        for group in self._groups:
+            self.rank += group.rank_in_group * self.size
+            self.size *= group.world_size
 
     def gather(self, value: Value) -> list[Value]:
         """Every rank's value, in rank order."""

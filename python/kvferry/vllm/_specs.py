@@ -55,8 +55,6 @@ def describe(
 ) -> Cache:
     """This rank's cache, or `InvalidInput` with the name of what is not supported."""
     parallel = config.parallel_config
-    if parallel.prefill_context_parallel_size > 1:
-        raise _unsupported("prefill context parallelism")
     if cache.host_group_ids:
         raise _unsupported("a cache that is partly in host memory (HiSparse)")
     if config.aux_output_config.enabled:

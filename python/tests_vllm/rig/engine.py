@@ -77,6 +77,7 @@ class Engine:
         *,
         tp=1,
         pp=1,
+        pcp=1,
         dcp=1,
         layout="LBHNC",
         block_size=16,
@@ -103,6 +104,7 @@ class Engine:
         ).create_engine_config()
         # The CPU platform turns these off.
         config.scheduler_config.async_scheduling = arguments.get("async_scheduling", False)
+        config.parallel_config.prefill_context_parallel_size = pcp
         config.parallel_config.decode_context_parallel_size = dcp
         config.parallel_config.cp_kv_cache_interleave_size = block_size if dcp > 1 else 1
         config.cache_config.kv_cache_layout = layout
@@ -115,7 +117,7 @@ class Engine:
         register_all_kvcache_specs(config)
         stages = [layers[len(layers) * it // pp : len(layers) * (it + 1) // pp] for it in range(pp)]
         specs = [{it.name: it.spec(tp, block_size) for it in stage} for stage in stages]
-        specs = [dict(stage) for stage in specs for _ in range(tp)]
+        specs = [dict(stage) for stage in specs for _ in range(pcp * tp)]
         groups = kv_cache_planning.get_global_kv_cache_groups(config, specs)
         caches = kv_cache_planning.get_kv_cache_configs(
             config, specs, [1 << 30] * len(specs), groups
