@@ -101,7 +101,7 @@ pub enum Origin {
 
 /// A failure: its [`Cause`], its [`Origin`] and a sentence that names the particulars.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, thiserror::Error)]
-#[error("{cause}{}: {detail}", Reported(*.origin))]
+#[error("{cause}{}: {detail}", OriginSuffix(*.origin))]
 pub struct Error {
     cause: Cause,
     origin: Origin,
@@ -162,9 +162,9 @@ pub(crate) fn from_os(cause: Cause, what: &str, why: &std::io::Error) -> Error {
     Error::new(if is_shortage(why) { Cause::Busy } else { cause }, format!("{what}: {why}"))
 }
 
-struct Reported(Origin);
+struct OriginSuffix(Origin);
 
-impl fmt::Display for Reported {
+impl fmt::Display for OriginSuffix {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.0 {
             Origin::Local => Ok(()),

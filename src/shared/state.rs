@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use self::gates::Gate;
 use self::requests::Tracking;
 pub use self::requests::{Ending, NewRequest, Receipt};
-use self::waiters::Waiters;
+use self::waiters::WaitingThreads;
 use super::deferred::{Deferred, LogEvent};
 use super::{DriverCommand, DriverEvent, InFlight, Shared};
 use crate::limits::TICKET_HISTORY;
@@ -35,7 +35,7 @@ pub struct SharedState {
     /// A thread is preparing for a round of the vote, or is in one.
     turn_taken: bool,
     last_round: Instant,
-    waiters: Waiters,
+    waiters: WaitingThreads,
     links: BTreeMap<u64, LinkStatus>,
     metrics: Metrics,
     default_timeout: Duration,
@@ -69,7 +69,7 @@ impl SharedState {
             call_bounds: BTreeMap::new(),
             turn_taken: false,
             last_round: Instant::now(),
-            waiters: Waiters::default(),
+            waiters: WaitingThreads::default(),
             links: BTreeMap::new(),
             metrics: Metrics::default(),
             default_timeout: config.kv_transfer_timeout,

@@ -59,7 +59,7 @@ impl Purpose {
 }
 
 #[derive(Clone, Copy, Debug)]
-enum Awaited {
+enum GreetingFrame {
     Hello,
     Challenge,
     DiallerProof,
@@ -71,7 +71,7 @@ enum Awaited {
 /// from a listener.
 #[derive(Clone)]
 pub struct Greeting {
-    awaited: Awaited,
+    awaited: GreetingFrame,
     purpose: Purpose,
     /// The versions that this end speaks, and from the Challenge on the one that was chosen.
     versions: RangeInclusive<u16>,
@@ -83,7 +83,7 @@ impl Greeting {
     pub fn listen(purpose: Purpose, secret: Option<&Secret>) -> Self {
         let key = secret.map_or(&[][..], |secret| &secret.0);
         let transcript = Hmac::new_from_slice(key).expect("HMAC takes a key of any length");
-        Self { awaited: Awaited::Hello, purpose, versions: purpose.versions(), transcript }
+        Self { awaited: GreetingFrame::Hello, purpose, versions: purpose.versions(), transcript }
     }
 
     /// Also returns the first frame to send.
@@ -96,7 +96,7 @@ impl Greeting {
         let ((oldest, newest), purpose) = (self.versions.clone().into_inner(), self.purpose);
         let hello = Frame::Hello { magic: MAGIC, oldest, newest, purpose, nonce: random()? };
         self.transcript.update(&encode(&hello)?);
-        self.awaited = Awaited::Challenge;
+        self.awaited = GreetingFrame::Challenge;
         Ok((self, hello))
     }
 
@@ -112,13 +112,13 @@ impl Greeting {
     }
 
     pub fn is_complete(&self) -> bool {
-        matches!(self.awaited, Awaited::Nothing)
+        matches!(self.awaited, GreetingFrame::Nothing)
     }
 
     /// Takes the other end's frame, and returns the reply if there is one (R2).
     pub fn hear(&mut self, frame: Frame) -> Result<Option<Frame>> {
         let (awaited, reply) = match (self.awaited, &frame) {
-            (Awaited::Hello, &Frame::Hello { magic: MAGIC, oldest, newest, purpose, .. }) => {
+            (GreetingFrame::Hello, &Frame::Hello { magic: MAGIC, oldest, newest, purpose, .. }) => {
                 let (first, last) = self.versions.clone().into_inner();
                 // The highest that both speak (R32).
                 let version = newest.min(last);
@@ -138,22 +138,22 @@ impl Greeting {
                 let challenge = Frame::Challenge { version, nonce: random()? };
                 self.transcript.update(&encode(&frame)?);
                 self.transcript.update(&encode(&challenge)?);
-                (Awaited::DiallerProof, Some(challenge))
+                (GreetingFrame::DiallerProof, Some(challenge))
             }
-            (Awaited::Challenge, &Frame::Challenge { version, .. })
+            (GreetingFrame::Challenge, &Frame::Challenge { version, .. })
                 if self.versions.contains(&version) =>
             {
                 self.versions = version..=version;
                 self.transcript.update(&encode(&frame)?);
-                (Awaited::ListenerProof, Some(self.prove("dialler")))
+                (GreetingFrame::ListenerProof, Some(self.prove("dialler")))
             }
-            (Awaited::DiallerProof, Frame::Proof(proof)) => {
+            (GreetingFrame::DiallerProof, Frame::Proof(proof)) => {
                 self.verify("dialler", proof)?;
-                (Awaited::Nothing, Some(self.prove("listener")))
+                (GreetingFrame::Nothing, Some(self.prove("listener")))
             }
-            (Awaited::ListenerProof, Frame::Proof(proof)) => {
+            (GreetingFrame::ListenerProof, Frame::Proof(proof)) => {
                 self.verify("listener", proof)?;
-                (Awaited::Nothing, None)
+                (GreetingFrame::Nothing, None)
             }
             _ => return Err(frame.out_of_turn("kvferry's greeting")),
         };

@@ -84,17 +84,17 @@ impl From<Fault> for Error {
 
 /// A driver object. The driver lets any thread use one.
 #[derive(Debug)]
-pub struct Handle<T>(pub *mut T);
+pub struct DriverObject<T>(pub *mut T);
 
 // SAFETY: the pointer is opaque, and the driver's functions are thread-safe.
-unsafe impl<T> Send for Handle<T> {}
+unsafe impl<T> Send for DriverObject<T> {}
 // SAFETY: as for `Send`.
-unsafe impl<T> Sync for Handle<T> {}
+unsafe impl<T> Sync for DriverObject<T> {}
 
 /// A GPU's primary context, retained until the process ends.
 #[derive(Debug)]
 pub struct Context {
-    pub raw: Handle<sys::CUctx_st>,
+    pub raw: DriverObject<sys::CUctx_st>,
     pub ordinal: u32,
     pub multiprocessors: u32,
     pub description: String,
@@ -130,7 +130,7 @@ impl Context {
         }
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy();
         let description = format!("{name}, driver for {cuda}");
-        Ok(Self { raw: Handle(raw), ordinal, multiprocessors: count as u32, description })
+        Ok(Self { raw: DriverObject(raw), ordinal, multiprocessors: count as u32, description })
     }
 
     /// Makes the context current until the guard is dropped. It also relaxes the thread's capture

@@ -8,7 +8,7 @@ use super::Device;
 use super::context::Fault;
 use super::launcher::{Flight, Launcher};
 use super::step::{self, KernelStep, TileCursor};
-use super::waiter::Waiter;
+use super::waiter::EventWaiter;
 use crate::Result;
 use crate::backend::{Copier, JobId, Task, Wake};
 use crate::layout::Tile;
@@ -31,7 +31,7 @@ pub struct DeviceCopier {
     so_far: Result<u64, Fault>,
     /// Once the stream has failed, no job is taken.
     failure: Option<Fault>,
-    waiter: Waiter<()>,
+    waiter: EventWaiter<()>,
     /// Whether the waiter has the oldest step's event.
     watched: bool,
 }
@@ -39,7 +39,7 @@ pub struct DeviceCopier {
 impl DeviceCopier {
     pub fn new(device: Arc<Device>, multiprocessors: u32, wake: Wake) -> Result<Self> {
         Ok(Self {
-            waiter: Waiter::spawn(device.context, move |(), _| wake.wake_by_ref())?,
+            waiter: EventWaiter::spawn(device.context, move |(), _| wake.wake_by_ref())?,
             launcher: ManuallyDrop::new(device.take_launcher()?),
             device,
             multiprocessors,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use cudarc::driver::sys;
 
-use super::context::{Context, Fault, Handle, call};
+use super::context::{Context, DriverObject, Fault, call};
 use super::memory::Allocation;
 use super::ring::Ring;
 use super::step::{self, KernelStep, MAX_DESCRIPTION};
@@ -23,7 +23,7 @@ const SLOTS: usize = 16;
 const RING_BYTES: u64 = 4 << 20;
 const _: () = assert!(2 * MAX_DESCRIPTION as u64 <= RING_BYTES);
 
-type Function = Handle<sys::CUfunc_st>;
+type Function = DriverObject<sys::CUfunc_st>;
 
 /// The functions of kernels.cu, loaded until the process ends.
 #[derive(Debug)]
@@ -45,7 +45,7 @@ impl Kernels {
                 let mut function = ptr::null_mut();
                 // SAFETY: the module is loaded, and the output is a local.
                 unsafe { call!(cuModuleGetFunction(&mut function, module, name.as_ptr())) }
-                    .map(|()| Handle(function))
+                    .map(|()| DriverObject(function))
             };
             Ok(Self {
                 gather: find(c"gather")?,

@@ -11,7 +11,7 @@ use cudarc::driver::sys::{self, CUstreamCaptureStatus};
 
 use super::context::{Context, call};
 use super::stream::{Event, Stream, finished};
-use super::waiter::Waiter;
+use super::waiter::EventWaiter;
 use super::{Device, lock};
 use crate::error::ensure;
 use crate::{Readiness, Result, Trigger};
@@ -98,7 +98,7 @@ type StreamId = (usize, Option<ThreadId>);
 
 #[derive(Debug)]
 struct StreamWatcher {
-    waiter: Waiter<(Trigger, Arc<()>)>,
+    waiter: EventWaiter<(Trigger, Arc<()>)>,
     /// Cloned for each mark that has not fired.
     load: Arc<()>,
     /// The stream of its latest mark.
@@ -107,7 +107,7 @@ struct StreamWatcher {
 
 impl StreamWatcher {
     fn spawn(context: &'static Context) -> Result<Self> {
-        let waiter = Waiter::spawn(context, |(trigger, load): (Trigger, Arc<()>), result| {
+        let waiter = EventWaiter::spawn(context, |(trigger, load): (Trigger, Arc<()>), result| {
             drop(load);
             match result {
                 Ok(()) => trigger.fire(),

@@ -4,13 +4,13 @@ use std::ptr;
 
 use cudarc::driver::sys::{self, CUevent_flags, CUresult};
 
-use super::context::{Context, Fault, Handle, call};
+use super::context::{Context, DriverObject, Fault, call};
 
 /// A stream that does not wait for the legacy default stream.
 #[derive(Debug)]
 pub struct Stream {
     context: &'static Context,
-    raw: Handle<sys::CUstream_st>,
+    raw: DriverObject<sys::CUstream_st>,
 }
 
 impl Stream {
@@ -29,7 +29,7 @@ impl Stream {
         let (mut raw, flags) = (ptr::null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING);
         // SAFETY: the output is a local.
         unsafe { call!(cuStreamCreateWithPriority(&mut raw, flags as u32, priority)) }?;
-        Ok(Self { context, raw: Handle(raw) })
+        Ok(Self { context, raw: DriverObject(raw) })
     }
 
     pub fn raw(&self) -> sys::CUstream {
@@ -69,7 +69,7 @@ impl Drop for Stream {
 #[derive(Debug)]
 pub struct Event {
     context: &'static Context,
-    raw: Handle<sys::CUevent_st>,
+    raw: DriverObject<sys::CUevent_st>,
     wakes: bool,
 }
 
@@ -85,7 +85,7 @@ impl Event {
         let mut raw = ptr::null_mut();
         // SAFETY: the output is a local.
         unsafe { call!(cuEventCreate(&mut raw, flags)) }?;
-        Ok(Self { context, raw: Handle(raw), wakes })
+        Ok(Self { context, raw: DriverObject(raw), wakes })
     }
 
     pub fn raw(&self) -> sys::CUevent {

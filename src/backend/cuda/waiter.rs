@@ -12,9 +12,9 @@ use crate::error::error;
 
 /// Waits for events in the order given. Its thread ends after the last, once this is dropped.
 #[derive(Debug)]
-pub struct Waiter<T>(Sender<(Arc<Event>, T)>);
+pub struct EventWaiter<T>(Sender<(Arc<Event>, T)>);
 
-impl<T: Send + 'static> Waiter<T> {
+impl<T: Send + 'static> EventWaiter<T> {
     /// `then` gets each event's note and result, when the thread holds the event no more.
     pub fn spawn(
         context: &'static Context,

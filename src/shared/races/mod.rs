@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
-use self::rig::{ID, LINK, Outcome, Rig, Setting, explore, outcome};
+use self::rig::{ID, LINK, Outcome, Rig, RigOptions, explore, outcome};
 use crate::bindings::{PendingCall, detach_receive};
 use crate::proto::{Ask, Attempt, Input, RankId, Timer, ToCtx};
 use crate::shared::SharedState;
@@ -16,7 +16,7 @@ use crate::{
     Cause, Readiness, ReceiveFuture, ReceiveRequest, SendRequest, Side, State, Ticket, Wait,
 };
 
-const ALONE: Setting = Setting { spin: Duration::ZERO, teammates: 0 };
+const ALONE: RigOptions = RigOptions { spin: Duration::ZERO, teammates: 0 };
 
 /// No wait this long ends by the clock.
 const LONG: Duration = Duration::from_secs(3600);
@@ -144,7 +144,7 @@ fn completion_wakes_a_task_that_has_moved() {
 
 #[test]
 fn completion_ends_a_spin() {
-    explore(Setting { spin: LONG, ..ALONE }, &[Ok(())], |rig| {
+    explore(RigOptions { spin: LONG, ..ALONE }, &[Ok(())], |rig| {
         let (receiving, flow) = rig.copying();
         let ends = rig.meanwhile(move |rig| rig.shared.step(rig.end_copy(flow)));
         let ended = outcome(receiving.wait());
@@ -179,7 +179,7 @@ fn completion_wakes_only_the_calls_that_it_ends() {
 
 #[test]
 fn a_tally_or_a_stop_wakes_a_teams_poll() {
-    explore(Setting { teammates: 1, ..ALONE }, &[false, true], |rig| {
+    explore(RigOptions { teammates: 1, ..ALONE }, &[false, true], |rig| {
         let poll = PendingCall::poll(&rig.transceiver, Side::Gen, Wait::NONE);
         let stops = rig.meanwhile(|rig| rig.shared.update(SharedState::shut_down));
         let tallies = rig.meanwhile(|rig| {
@@ -216,7 +216,7 @@ fn an_ask_wakes_a_scheduler() {
 
 #[test]
 fn the_end_of_a_drain_wakes_a_voter() {
-    explore(Setting { teammates: 1, ..ALONE }, &[Err(Cause::Cancelled)], |rig| {
+    explore(RigOptions { teammates: 1, ..ALONE }, &[Err(Cause::Cancelled)], |rig| {
         let (receiving, flow) = rig.copying();
         receiving.cancel();
         let ends = rig.meanwhile(move |rig| rig.shared.step(rig.end_copy(flow)));

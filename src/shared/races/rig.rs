@@ -41,14 +41,14 @@ pub struct Rig {
 
 /// What differs from a lone rank that does not spin.
 #[derive(Clone, Copy, Default)]
-pub struct Setting {
+pub struct RigOptions {
     pub spin: Duration,
     pub teammates: u32,
 }
 
 /// Runs `race` in every interleaving, which must give exactly the `expected` results. Each must end
 /// with no thread stuck, every block free and the table empty.
-pub fn explore<T>(setting: Setting, expected: &[T], race: fn(&Arc<Rig>) -> T)
+pub fn explore<T>(setting: RigOptions, expected: &[T], race: fn(&Arc<Rig>) -> T)
 where
     T: Clone + Ord + Send + std::fmt::Debug + 'static,
 {

@@ -11,11 +11,11 @@ use super::SharedState;
 use crate::proto::{Call, Collective, Input, Interest, RequestId, Side, ToCtx};
 use crate::shared::signal::Signal;
 
-type Condition = Box<dyn Fn(&SharedState) -> bool + Send>;
+type BoxedCondition = Box<dyn Fn(&SharedState) -> bool + Send>;
 
 /// What ends a call. Among rounds, and among one side's polls, the least comes true first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Awaited {
+enum CallGoal {
     /// A round has ended the team's call of this number, or the rank has stopped voting.
     Round(u64),
     /// This many of a side's requests have ended, or all of them.
@@ -25,22 +25,22 @@ enum Awaited {
 }
 
 /// The number tells apart threads that await the same.
-type Key = (Awaited, u64);
+type Key = (CallGoal, u64);
 
 /// Where one thread's call is filed.
 pub(in crate::shared) struct Filing(Vec<Key>);
 
 #[derive(Default)]
-pub(super) struct Waiters {
+pub(super) struct WaitingThreads {
     calls: BTreeMap<Key, Arc<Signal>>,
     filings: u64,
     /// The ids whose interest may have changed in this update.
     touched: Vec<RangeInclusive<RequestId>>,
     /// Every update tests these. A rank has at most two: its voting threads.
-    conditions: Vec<(Arc<Signal>, Condition)>,
+    conditions: Vec<(Arc<Signal>, BoxedCondition)>,
 }
 
-impl Waiters {
+impl WaitingThreads {
     /// Notes whose interest an input may change, other than by ending a send.
     pub fn note_input(&mut self, input: &Input) {
         match input {
@@ -56,7 +56,7 @@ impl Waiters {
         self.touched.extend((!self.calls.is_empty()).then_some(id..=id));
     }
 
-    fn among(&self, first: Awaited, last: Awaited) -> impl Iterator<Item = Key> {
+    fn among(&self, first: CallGoal, last: CallGoal) -> impl Iterator<Item = Key> {
         self.calls.range((first, 0)..=(last, u64::MAX)).map(|(&key, _)| key)
     }
 
@@ -67,7 +67,11 @@ impl Waiters {
 }
 
 impl SharedState {
-    pub(in crate::shared) fn add_condition(&mut self, signal: Arc<Signal>, condition: Condition) {
+    pub(in crate::shared) fn add_condition(
+        &mut self,
+        signal: Arc<Signal>,
+        condition: BoxedCondition,
+    ) {
         self.waiters.conditions.push((signal, condition));
     }
 
@@ -79,17 +83,17 @@ impl SharedState {
 
     /// For a call that is not over.
     pub(in crate::shared) fn file_call(&mut self, call: &Call, signal: &Arc<Signal>) -> Filing {
-        let awaited = match (call.number.filter(|_| self.core().votes()), &call.collective) {
-            (Some(number), _) => vec![Awaited::Round(number)],
-            (None, &Collective::Poll { side, wanted }) => vec![Awaited::Endings(side, wanted)],
+        let goal = match (call.number.filter(|_| self.core().votes()), &call.collective) {
+            (Some(number), _) => vec![CallGoal::Round(number)],
+            (None, &Collective::Poll { side, wanted }) => vec![CallGoal::Endings(side, wanted)],
             (None, Collective::Prepare(ids)) => {
                 let ids: std::collections::BTreeSet<_> = ids.iter().copied().collect();
-                ids.into_iter().map(Awaited::Interest).collect()
+                ids.into_iter().map(CallGoal::Interest).collect()
             }
         };
-        let Waiters { calls, filings, .. } = &mut self.waiters;
+        let WaitingThreads { calls, filings, .. } = &mut self.waiters;
         *filings += 1;
-        let keys: Vec<Key> = awaited.into_iter().map(|awaited| (awaited, *filings)).collect();
+        let keys: Vec<Key> = goal.into_iter().map(|goal| (goal, *filings)).collect();
         calls.extend(keys.iter().map(|&key| (key, signal.clone())));
         Filing(keys)
     }
@@ -98,14 +102,16 @@ impl SharedState {
     /// threads may have undone that by now, with a submission or a poll of their own.
     pub(in crate::shared) fn unfile_call(&mut self, Filing(keys): Filing) -> bool {
         let woken = keys.iter().filter(|key| self.waiters.calls.remove(key).is_none());
-        woken.filter(|(awaited, _)| !matches!(awaited, Awaited::Round(_))).count() > 0
+        woken.filter(|(goal, _)| !matches!(goal, CallGoal::Round(_))).count() > 0
     }
 
-    fn has_come(&self, awaited: Awaited) -> bool {
-        match awaited {
-            Awaited::Round(number) => self.endpoint.current_call().is_none_or(|it| number < it),
-            Awaited::Endings(side, wanted) => self.endpoint.outcomes().remaining(side, wanted) == 0,
-            Awaited::Interest(id) => {
+    fn has_come(&self, goal: CallGoal) -> bool {
+        match goal {
+            CallGoal::Round(number) => self.endpoint.current_call().is_none_or(|it| number < it),
+            CallGoal::Endings(side, wanted) => {
+                self.endpoint.outcomes().remaining(side, wanted) == 0
+            }
+            CallGoal::Interest(id) => {
                 self.core().stopped().is_some() || self.core().interest(id) != Interest::Pending
             }
         }
@@ -124,7 +130,7 @@ impl SharedState {
     }
 
     fn signal_ended_calls(&mut self) {
-        use Awaited::{Endings, Interest, Round};
+        use CallGoal::{Endings, Interest, Round};
         let (waiters, has_come) = (&self.waiters, |key: &Key| self.has_come(key.0));
         let polls =
             [Side::Ctx, Side::Gen].map(|side| (Endings(side, 0), Endings(side, usize::MAX)));

@@ -27,7 +27,7 @@ fn expected(case: &Case) -> Expected {
 }
 
 /// Whole arenas are compared, so a byte written outside the tile shows too.
-fn check(driver: &mut Driver, case: &Case, [src, dst]: [u64; 2], name: &str) {
+fn check(driver: &mut CopierLoop, case: &Case, [src, dst]: [u64; 2], name: &str) {
     let expected = expected(case);
     write(src, &expected.src);
     write(dst, &expected.dst);
@@ -43,7 +43,7 @@ fn check(driver: &mut Driver, case: &Case, [src, dst]: [u64; 2], name: &str) {
 #[ignore = "needs a GPU"]
 fn random_tiles_match_the_host() {
     const ARENA: u64 = 8 << 20;
-    let mut drivers = [Driver::new(1.0), Driver::new(0.001)];
+    let mut drivers = [CopierLoop::new(1.0), CopierLoop::new(0.001)];
     let (device, pinned) =
         (gpu().allocate(2 * ARENA).unwrap(), gpu().allocate_pinned(ARENA).unwrap());
     for seed in 0..1000 {
@@ -60,7 +60,7 @@ fn random_tiles_match_the_host() {
 #[test]
 #[ignore = "needs a GPU"]
 fn tiles_of_extreme_shapes_match_the_host() {
-    let mut driver = Driver::new(0.5);
+    let mut driver = CopierLoop::new(0.5);
     let shapes =
         [(1, 2 * MAX_SPANS + 5, 2, 16), (2 * MAX_COPIES + 5, 3, 2, 32), (1, 1, 1, 1 << 20)];
     for (seed, (copies, spans, block, widest)) in (0..24).zip(shapes.into_iter().cycle()) {
@@ -85,7 +85,7 @@ fn more_jobs_than_there_is_room_for_end_in_order() {
     });
     // Small jobs run out of slots, and then large ones run out of ring.
     let job = |id: JobId| &jobs[id as usize % if id < 2000 { 2 } else { 3 }];
-    let mut driver = Driver::new(1.0);
+    let mut driver = CopierLoop::new(1.0);
     for id in 0..2200 {
         driver.start(id, Task::Digest(End::Src), &job(id).0).unwrap();
     }
@@ -131,8 +131,8 @@ fn a_failed_context_fails_every_job_and_readiness() {
     if child_input().is_none() {
         return in_child(&[]);
     }
-    let (memory, mut driver) = (on_device(&[0; 64]), Driver::new(1.0));
-    let gate = readiness::Gate::closed();
+    let (memory, mut driver) = (on_device(&[0; 64]), CopierLoop::new(1.0));
+    let gate = readiness::GatedStream::closed();
     // SAFETY: the gate's stream is live.
     let pending = unsafe { Readiness::after_cuda_stream(0, gate.stream()) }.unwrap();
     let sound = contiguous(memory.address(), memory.address() + 32, 1, 32);

@@ -24,7 +24,7 @@ fn exported() -> (super::super::Export, std::sync::Weak<[Allocation; 2]>) {
 }
 
 fn check_regions(bases: &[u64]) {
-    let (into, mut driver) = (gpu().allocate(MIB).unwrap(), Driver::new(1.0));
+    let (into, mut driver) = (gpu().allocate(MIB).unwrap(), CopierLoop::new(1.0));
     assert_eq!(bases.len(), REGIONS.len());
     for (&base, (allocation, offset, bytes)) in bases.iter().zip(REGIONS) {
         driver.run(Task::Copy, &contiguous(base, into.address(), 1, bytes as u32));

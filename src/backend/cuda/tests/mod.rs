@@ -68,12 +68,12 @@ fn channel_waker() -> (Waker, mpsc::Receiver<()>) {
 }
 
 /// Drives a copier without spinning, so that a lost wake fails the test.
-struct Driver {
+struct CopierLoop {
     copier: Box<dyn Copier>,
     woken: mpsc::Receiver<()>,
 }
 
-impl Driver {
+impl CopierLoop {
     fn new(share: f32) -> Self {
         let (wake, woken) = channel_waker();
         Self { copier: gpu().copier(share, wake).unwrap(), woken }
@@ -153,7 +153,7 @@ fn a_callers_current_context_is_left_alone() {
         context as usize
     };
     let (device, caller) = (gpu(), move || {
-        drop((on_device(&[1]), Driver::new(1.0)));
+        drop((on_device(&[1]), CopierLoop::new(1.0)));
         let untouched = current();
         gpu().bind().unwrap();
         drop(on_device(&[1]));

@@ -9,13 +9,13 @@ use super::*;
 use crate::backend::cuda::stream::Event;
 
 /// A stream whose work does not finish until the gate is opened.
-pub struct Gate {
+pub struct GatedStream {
     stream: Stream,
     /// Never freed, since that would wait for the gates that are still closed.
     flag: ManuallyDrop<Allocation>,
 }
 
-impl Gate {
+impl GatedStream {
     fn unset() -> Self {
         let flag = ManuallyDrop::new(gpu().allocate_pinned(4).unwrap());
         Self { stream: Stream::new(gpu().context).unwrap(), flag }
@@ -62,7 +62,7 @@ impl Gate {
     }
 }
 
-impl Drop for Gate {
+impl Drop for GatedStream {
     fn drop(&mut self) {
         self.set(1);
     }
@@ -94,7 +94,7 @@ fn finished_work_is_ready_at_once() {
 #[ignore = "needs a GPU"]
 fn readiness_waits_for_earlier_work_only() {
     for legacy in [false, true] {
-        let (earlier, later) = (Gate::unset(), Gate::unset());
+        let (earlier, later) = (GatedStream::unset(), GatedStream::unset());
         let stream = if legacy { 0 } else { earlier.stream() };
         earlier.hold(stream);
         let readiness = [after_stream(stream)];
@@ -108,9 +108,9 @@ fn readiness_waits_for_earlier_work_only() {
 #[test]
 #[ignore = "needs a GPU"]
 fn a_long_line_of_marks_fires_one_by_one() {
-    let gates: Vec<_> = (0..80).map(|_| Gate::unset()).collect();
+    let gates: Vec<_> = (0..80).map(|_| GatedStream::unset()).collect();
     let stream = Stream::new(gpu().context).unwrap();
-    let mark = |gate: &Gate| {
+    let mark = |gate: &GatedStream| {
         gate.hold(stream.raw() as usize);
         after_stream(stream.raw() as usize)
     };
@@ -125,12 +125,12 @@ fn a_long_line_of_marks_fires_one_by_one() {
 
 fn holds_nothing_else_up(
     count: usize,
-    mark: impl Fn(&Gate) -> Readiness,
-    other: impl Fn(&Gate) -> Readiness,
+    mark: impl Fn(&GatedStream) -> Readiness,
+    other: impl Fn(&GatedStream) -> Readiness,
 ) {
-    let (memory, mut driver) = (on_device(&[0; 64]), Driver::new(1.0));
+    let (memory, mut driver) = (on_device(&[0; 64]), CopierLoop::new(1.0));
     let tile = contiguous(memory.address(), memory.address() + 32, 1, 32);
-    let (slow, fast) = (Gate::unset(), Gate::unset());
+    let (slow, fast) = (GatedStream::unset(), GatedStream::unset());
     slow.hold(slow.stream());
     let pending: Vec<_> = (0..count).map(|_| mark(&slow)).collect();
     driver.run(Task::Copy, &tile);
@@ -147,20 +147,20 @@ fn holds_nothing_else_up(
 #[test]
 #[ignore = "needs a GPU"]
 fn unfinished_streams_hold_nothing_else_up() {
-    holds_nothing_else_up(500, Gate::after_stream, Gate::after_stream);
+    holds_nothing_else_up(500, GatedStream::after_stream, GatedStream::after_stream);
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn unfinished_events_hold_nothing_else_up() {
-    holds_nothing_else_up(2, Gate::after_event, Gate::after_event);
-    holds_nothing_else_up(500, Gate::after_event, Gate::after_stream);
+    holds_nothing_else_up(2, GatedStream::after_event, GatedStream::after_event);
+    holds_nothing_else_up(500, GatedStream::after_event, GatedStream::after_stream);
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn a_graph_capture_is_refused_and_not_spoiled() {
-    let (memory, mut driver) = (on_device(&[0; 64]), Driver::new(1.0));
+    let (memory, mut driver) = (on_device(&[0; 64]), CopierLoop::new(1.0));
     let tile = contiguous(memory.address(), memory.address() + 32, 1, 32);
     let (_entered, stream) = (gpu().context.enter().unwrap(), Stream::new(gpu().context).unwrap());
     let (global, mut graph) =
