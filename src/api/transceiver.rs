@@ -5,7 +5,7 @@ mod rigged;
 
 use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError};
-use std::thread::JoinHandle;
+use std::thread::{JoinHandle, ThreadId};
 use std::time::{Duration, Instant};
 
 use super::handle::cancellation;
@@ -40,7 +40,30 @@ pub struct Transceiver {
     pub(crate) config: Config,
     /// Where the team's rank 0 is reached.
     pub(super) address: Arc<str>,
-    driver: Mutex<Option<JoinHandle<Result<()>>>>,
+    /// Absent only where a test plays the driver.
+    driver: Option<DriverThread>,
+}
+
+struct DriverThread {
+    id: ThreadId,
+    handle: Mutex<Option<JoinHandle<Result<()>>>>,
+}
+
+impl DriverThread {
+    fn new(handle: JoinHandle<Result<()>>) -> Self {
+        Self { id: handle.thread().id(), handle: Mutex::new(Some(handle)) }
+    }
+
+    /// Returns once the thread has ended. Only the first caller gets its result.
+    fn join(&self) -> Result<()> {
+        // Wakers and the owners of blocks run on the driver's thread, and may shut the rank down.
+        if self.id == std::thread::current().id() {
+            return Ok(());
+        }
+        let mut handle = self.handle.lock().unwrap_or_else(PoisonError::into_inner);
+        let Some(thread) = handle.take() else { return Ok(()) };
+        thread.join().unwrap_or_else(|_| Err(error!(Backend, "the driver's thread panicked")))
+    }
 }
 
 impl Transceiver {
@@ -94,7 +117,13 @@ impl Transceiver {
             communicator.map(|it| Voter::start(shared.clone(), it, config.agreement_timeout));
         let voter = voter.transpose().inspect_err(|_| shared.update(SharedState::shut_down))?;
         let team = Arc::new(Team { shared, voter });
-        Ok(Self { team, pool: pool.clone(), config, address, driver: Mutex::new(Some(driver)) })
+        Ok(Self {
+            team,
+            pool: pool.clone(),
+            config,
+            address,
+            driver: Some(DriverThread::new(driver)),
+        })
     }
 
     /// A random number that the team's ranks share, new at every start. With the
@@ -197,15 +226,11 @@ impl Transceiver {
     /// that is under way and cannot be [interrupted](AllGather::interrupter). An error says that
     /// something may still touch the pool, whose memory is then never freed. Later calls do nothing.
     pub fn shutdown(&self) -> Result<()> {
-        let mut driver = self.driver.lock().unwrap_or_else(PoisonError::into_inner);
-        let Some(thread) = driver.take() else { return Ok(()) };
+        let Some(driver) = &self.driver else { return Ok(()) };
+        // This runs the caller's code, which may call here again. So no lock is held yet.
         self.team.shared.update(SharedState::shut_down);
         self.team.leave();
-        // A task's waker runs on the driver's thread, and may drop the last owner of this.
-        if thread.thread().id() == std::thread::current().id() {
-            return Ok(());
-        }
-        thread.join().unwrap_or_else(|_| Err(error!(Backend, "the driver's thread panicked")))
+        driver.join()
     }
 }
 

@@ -35,6 +35,7 @@ pub struct SharedState {
     /// A thread is preparing for a round of the vote, or is in one.
     turn_taken: bool,
     last_round: Instant,
+    exit_queued: bool,
     waiters: WaitingThreads,
     links: BTreeMap<u64, LinkStatus>,
     metrics: Metrics,
@@ -69,6 +70,7 @@ impl SharedState {
             call_bounds: BTreeMap::new(),
             turn_taken: false,
             last_round: Instant::now(),
+            exit_queued: false,
             waiters: WaitingThreads::default(),
             links: BTreeMap::new(),
             metrics: Metrics::default(),
@@ -125,7 +127,9 @@ impl SharedState {
     /// Fails every request, and tells the driver to end once they have drained.
     pub fn shut_down(&mut self) {
         self.step(Input::Stop(Error::new(Cause::ShutDown, "the transceiver was shut down")));
-        self.commands.push(DriverCommand::Exit);
+        if !std::mem::replace(&mut self.exit_queued, true) {
+            self.commands.push(DriverCommand::Exit);
+        }
     }
 
     /// The driver is gone, so no operation will be heard from again.

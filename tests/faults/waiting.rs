@@ -92,6 +92,34 @@ fn a_task_that_a_round_wakes_may_poll() {
     }
 }
 
+/// A task that shuts its rank down when it is woken.
+struct ShutsDown(Arc<Team>, mpsc::Sender<kvferry::Result<()>>);
+
+impl Wake for ShutsDown {
+    fn wake(self: Arc<Self>) {
+        self.1.send(self.0[0].shutdown()).unwrap();
+    }
+}
+
+#[test]
+fn a_task_that_a_shutdown_wakes_may_shut_down_too() {
+    // With a pending event, the send ends at the drain timeout, and so on the driver's thread.
+    for gated in [false, true] {
+        let ctx = Arc::new(tcp().with(|config| config.drain_timeout = SOON).start());
+        let ((filled, _fill), (returned, results)) = (Readiness::manual(), mpsc::channel());
+        let request = SendRequest::new(1, ctx[0].prefill(1, FEW));
+        let request = if gated { request.after(filled) } else { request };
+        let send = ctx[0].respond_and_send_async(request).unwrap();
+        let task = Waker::from(Arc::new(ShutsDown(ctx.clone(), returned.clone())));
+        assert!(send.poll_state(&mut Context::from_waker(&task)).is_pending());
+        std::thread::spawn(move || returned.send(ctx[0].shutdown()));
+        for _ in 0..2 {
+            assert!(results.recv_timeout(PATIENCE).unwrap().is_ok() || gated);
+        }
+        assert_eq!(send.state(), State::TransError);
+    }
+}
+
 #[test]
 fn a_rank_may_submit_later_than_the_agreement_timeout() {
     let (ctx, decode) = (impatient_pair(), tcp().start());

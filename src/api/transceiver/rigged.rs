@@ -1,6 +1,6 @@
 //! Transceivers whose surroundings a test plays. None has a communicator: the test tallies.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use super::Transceiver;
 use crate::shared::Shared;
@@ -11,7 +11,7 @@ impl Transceiver {
     /// One with no driver.
     pub(crate) fn around(shared: Arc<Shared>, pool: &Pool, config: Config, address: &str) -> Self {
         let team = Arc::new(Team { shared, voter: None });
-        Self { team, pool: pool.clone(), config, address: address.into(), driver: Mutex::new(None) }
+        Self { team, pool: pool.clone(), config, address: address.into(), driver: None }
     }
 
     /// One with the real driver, in a chosen rank id, whose copies go to `copier`.
@@ -28,7 +28,7 @@ impl Transceiver {
         let address = launch.address();
         let (shared, driver) = launch.spawn(rank_id, Vec::new())?;
         let mut transceiver = Self::around(shared.clone(), pool, config, &address);
-        transceiver.driver = Mutex::new(Some(driver));
+        transceiver.driver = Some(super::DriverThread::new(driver));
         Ok((transceiver, shared))
     }
 }
