@@ -59,7 +59,7 @@ impl SendRequest {
     }
 
     /// Offers nothing until the work that fills the blocks has finished. If the request fails first,
-    /// its blocks still come back only after that.
+    /// its blocks still come back only after that. A refused submission hands them back at once.
     pub fn after(mut self, readiness: Readiness) -> Self {
         self.options.readiness = Some(readiness);
         self
@@ -110,7 +110,7 @@ impl ReceiveRequest {
     }
 
     /// Writes nothing until earlier work on the blocks has finished. If the request fails first, its
-    /// blocks still come back only after that.
+    /// blocks still come back only after that. A refused submission hands them back at once.
     pub fn after(mut self, readiness: Readiness) -> Self {
         self.options.readiness = Some(readiness);
         self

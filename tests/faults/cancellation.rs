@@ -69,6 +69,20 @@ fn blocks_come_back_only_after_their_readiness_event() {
 }
 
 #[test]
+fn a_refusal_hands_its_blocks_back_without_waiting_for_their_event() {
+    let (ctx, (owner, is_dropped)) = (small(Backend::Tcp).start(), counted());
+    let (_open, (filled, fill)) = (ctx[0].send(1, FEW), Readiness::manual());
+    let request = SendRequest::new(1, ctx[0].prefill(1, FEW).with_owner(owner)).after(filled);
+    let refused = ctx[0].respond_and_send_async(request).unwrap_err();
+    assert_eq!(refused.error().cause(), Cause::DuplicateId);
+    let blocks = refused.into_blocks().unwrap();
+    fill.fire();
+    assert!(!is_dropped());
+    drop(blocks);
+    assert!(is_dropped());
+}
+
+#[test]
 fn polls_report_a_quarantine_and_its_end_and_the_owner_outlasts_it() {
     let decode = small(Backend::Tcp).with(|config| config.drain_timeout = SOON).start();
     let ((cleared, clear), (owner, is_dropped)) = (Readiness::manual(), counted());
