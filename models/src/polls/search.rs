@@ -25,14 +25,16 @@ type Breach = (&'static str, &'static str);
 /// An act, and the rank's state after it.
 type Move = (Act, Result<u32, Breach>);
 
+/// The earlier state, the rank and the act that first led to a state.
+type Parent = (u32, u8, Act);
+
 struct Search<'a> {
     model: &'a Model,
     ranks: Table<Rank>,
     /// A rank's moves do not depend on its teammates, so they are worked out once.
     moves: FxHashMap<u32, Rc<[Move]>>,
     reached: BTreeSet<Case>,
-    /// Each state, with the earlier state, the rank and the act that first led to it.
-    teams: Vec<(Team, Option<(u32, u8, Act)>)>,
+    teams: Vec<(Team, Option<Parent>)>,
     numbers: FxHashMap<Team, u32>,
     /// The steps that are bound to happen, as pairs of states.
     certain: Vec<(u32, u32)>,

@@ -149,10 +149,10 @@ impl Turn<'_> {
             | Event::End { flow, ending: Ending::Failed | Ending::Corrupted, .. } => {
                 self.concern(flow.attempt);
             }
-            Event::Expire(Timer::Deadline(attempt)) => {
-                if !self.rank.open.get(&attempt).is_some_and(|open| self.is_held(open)) {
-                    self.concern(attempt);
-                }
+            Event::Expire(Timer::Deadline(attempt))
+                if !self.rank.open.get(&attempt).is_some_and(|open| self.is_held(open)) =>
+            {
+                self.concern(attempt);
             }
             // The ticket stays usable, so this is no cause for the send to fail.
             Event::Located(attempt, None) => {
