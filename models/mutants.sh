@@ -5,10 +5,12 @@
 set -eu
 cd "$(dirname "$0")/.."
 core='src/proto/**'
+# These exist for the checks, and are not in the product.
+probes='::(rows|history)\b'
 case ${1:-} in
 models)
   shift
-  cargo mutants --package kvferry --file "$core" --list --json |
+  cargo mutants --package kvferry --file "$core" --exclude-re "$probes" --list --json |
     cargo run --release -p kvferry-models -- mutants "$@"
   ;;
 tests)

@@ -48,6 +48,7 @@ const PAIR: Scenario = Scenario {
     instant: &[],
     split_rounds: true,
     capacity: 2,
+    ask_weight: 1,
     budget: 2,
     faults: Fault::ALL,
     only: None,
@@ -192,6 +193,18 @@ pub const FEATURES: &[Scenario] = &[
         ..PAIR
     },
     Scenario {
+        name: "heavy-asks",
+        sends: &[7, 8],
+        receives: &[plain(0), plain(1)],
+        blocks: 2,
+        ask_weight: 2,
+        slow: false,
+        budget: 1,
+        reaches: &[Completed, Busy],
+        states: 3_702,
+        ..PAIR
+    },
+    Scenario {
         name: "team-retry",
         receives: &[stamped(0), stamped(0)],
         faults: &[Fault::Unreachable, Fault::Cancel],
@@ -323,6 +336,17 @@ pub const FEATURES: &[Scenario] = &[
         slow: false,
         reaches: &[Completed, SecondReceive],
         states: 25_293,
+        ..PAIR
+    },
+    Scenario {
+        name: "spare-receiver",
+        gen_teams: 2,
+        receivers: Some(1),
+        links: Links::Streamed,
+        slow: false,
+        budget: 1,
+        reaches: &[Completed, SecondReceive],
+        states: 5_600,
         ..PAIR
     },
     Scenario {

@@ -1,5 +1,6 @@
 //! The command line of the model checks.
 
+use std::collections::BTreeSet;
 use std::error::Error;
 use std::io::stdin;
 use std::net::Ipv4Addr;
@@ -217,6 +218,14 @@ fn check_seeded(faults: &[&Seeded], diagrams: bool) -> Result<bool, Box<dyn Erro
 
 fn check_mutants(seed: u64, count: usize) -> Result<bool, Box<dyn Error>> {
     let (checker, sample) = mutants::sample(serde_json::from_reader(stdin().lock())?, seed, count)?;
+    // A model that fails by itself would count as a catch.
+    let models: BTreeSet<_> = sample.iter().flat_map(|mutant| mutant.models()).collect();
+    for model in models {
+        let unchanged = checker.find("", &[model], &[])?;
+        if !matches!(unchanged, Finding::Nothing) {
+            return Err(format!("with every mutant off, {unchanged}").into());
+        }
+    }
     let mut caught = 0;
     for mutant in &sample {
         let finding = checker.find(&mutant.name, &mutant.models(), &[])?;

@@ -8,9 +8,13 @@ use std::fs;
 use std::ops::Range;
 
 use serde::Deserialize;
+use sha2::{Digest, Sha256};
 
 use crate::copy::{Checker, Result, core};
 use crate::{catalog, links, polls};
+
+/// Larger models are left out, since a survivor costs a whole search of each.
+const MAX_STATES: usize = 200_000;
 
 /// A line and a character in it, both counted from 1.
 #[derive(Clone, Copy, Debug, Deserialize)]
@@ -58,7 +62,7 @@ impl Mutant {
         self.file.trim_start_matches("src/proto/")
     }
 
-    /// The models of its part of the core, smallest first. The large request models are left out.
+    /// The small models of its part of the core, smallest first.
     pub fn models(&self) -> Vec<&'static str> {
         let mut models: Vec<_> = match self.core_file() {
             file if file.starts_with("link/") => {
@@ -67,15 +71,25 @@ impl Mutant {
             "endpoint.rs" | "outcomes.rs" | "rounds.rs" => {
                 polls::MODELS.iter().map(|it| (it.states, it.name)).collect()
             }
-            _ => catalog::SMALL
-                .iter()
-                .chain(catalog::FEATURES)
-                .map(|it| (it.states, it.name))
-                .collect(),
+            _ => catalog::all().map(|it| (it.states, it.name)).collect(),
         };
         models.sort_unstable();
-        models.into_iter().map(|(_, name)| name).collect()
+        models.into_iter().take_while(|it| it.0 <= MAX_STATES).map(|(_, name)| name).collect()
     }
+}
+
+/// Orders mutants by a hash of the seed, the file and the change. Line numbers are left out, so
+/// an edit of the core leaves most of a sample as it was.
+fn shuffle(mutants: &mut [Mutant], seed: u64) {
+    let mut seen = BTreeMap::<String, usize>::new();
+    let mut keys = BTreeMap::new();
+    for Mutant { name, file, .. } in &*mutants {
+        let change = name.split_once(": ").map_or(name.as_str(), |it| it.1);
+        let text = format!("{seed} {file} {change}");
+        let nth = seen.entry(text.clone()).and_modify(|count| *count += 1).or_insert(1);
+        keys.insert(name.clone(), Sha256::digest(format!("{text} {nth}")));
+    }
+    mutants.sort_by_key(|mutant| keys[&mutant.name]);
 }
 
 /// The files with these mutants in them, and the lines that each mutant takes up.
@@ -121,9 +135,9 @@ fn mutate(mutants: &[Mutant]) -> Result<Mutated> {
 /// Shuffles the mutants, and builds a checker with the first `count` of them that compile.
 pub fn sample(mut mutants: Vec<Mutant>, seed: u64, count: usize) -> Result<(Checker, Vec<Mutant>)> {
     mutants.retain(|mutant| mutant.function.is_some());
-    fastrand::Rng::with_seed(seed).shuffle(&mut mutants);
+    shuffle(&mut mutants, seed);
     // About one in three does not compile.
-    mutants.truncate(count.saturating_mul(3));
+    mutants.truncate(count.saturating_mul(2));
     loop {
         let (files, lines) = mutate(&mutants)?;
         let messages = match Checker::build("mutants", &files, 1)? {

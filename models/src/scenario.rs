@@ -160,6 +160,8 @@ pub struct Scenario {
     pub split_rounds: bool,
     /// The core's limits on parked asks, holds and remembered sends.
     pub capacity: usize,
+    /// How much of that limit each ask takes up, by the number of its ranges.
+    pub ask_weight: usize,
     /// The most faults in one run.
     pub budget: u8,
     /// The kinds that they are drawn from.

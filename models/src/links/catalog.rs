@@ -151,6 +151,15 @@ pub const MODELS: &[LinkScenario] = &[
         ..PAIR
     },
     LinkScenario {
+        name: "link-decline-version-1",
+        states: 3_363,
+        reaches: &[Completed, Reaped],
+        calls: &[Receive(1), Decline(2)],
+        expiring: Some(Gen),
+        version: 1,
+        ..PAIR
+    },
+    LinkScenario {
         name: "link-full-gen",
         states: 10_586,
         reaches: &[Redialled, Refused],

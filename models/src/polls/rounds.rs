@@ -128,6 +128,8 @@ impl Rank {
 
     pub fn enter(&mut self, expired: bool) {
         let entry = self.endpoint.entry(false, expired).expect("the rank votes");
+        let served = self.endpoint.current_call() == self.unended.front().and_then(|it| it.number);
+        self.findings.require(served, ON_TIME, "a round takes its bound from the wrong call");
         let demand = self.unended.front().map(|call| self.demand(&call.collective, expired));
         self.round = Round::Entered(Arc::new(Contribution { entry, demand }));
     }

@@ -215,7 +215,10 @@ impl Rank {
             Timer::Drain(attempt) => core.stage(*attempt) == Some(Stage::Draining),
             Timer::Forget(..) => core.parked() > 0,
         };
-        let bounded = core.rows() <= room && core.parked() <= parkable;
+        let links = || self.record.asks.keys().map(|key| key.0);
+        let load = |link| links().filter(|&it| it == link).count() * scenario.ask_weight;
+        let within_quotas = links().all(|link| load(link) <= scenario.capacity);
+        let bounded = core.rows() <= room && core.parked() <= parkable && within_quotas;
         let placed = justified && lent.map(|(block, _)| block).eq(held);
         let all_listed = listed.eq(self.open.keys().copied());
         let checks: [(Property, &dyn Fn() -> bool); 6] = [
@@ -275,6 +278,12 @@ impl Rank {
                 inputs.push(Input::Ready { attempt, part: Part::ALL, aux: None });
                 inputs.push(Input::Writable(attempt));
                 inputs.push(Input::Located { attempt, team: links.clone().into() });
+            }
+            if let Some(&Open { block: Some(block), grown, gates, .. }) = self.open.get(&attempt) {
+                // The table that the request has, or any other after its last part.
+                let block = block + u8::from(gates == scenario.parts);
+                let tables = self.tables(scenario, block, grown);
+                inputs.push(Input::AddBlocks { attempt, tables });
             }
             if !self.open.contains_key(&attempt) {
                 inputs.push(Input::Fail { attempt, error: error.clone() });

@@ -9,10 +9,19 @@ use kvferry::{Side, Ticket};
 
 use super::driver::entry;
 use super::events::aux;
-use super::{Hold, Lease, Open, Outcome, Turn};
-use crate::{Property, Request, TicketKind};
+use super::{Hold, Lease, Open, Outcome, Rank, Turn};
+use crate::{Property, Request, Scenario, TicketKind};
 
 const ADDRESS: &str = "ctx:1";
+
+impl Rank {
+    /// A request's table, once it has gained this many entries.
+    pub(super) fn tables(&self, scenario: &Scenario, block: Lease, grown: u8) -> Arc<Tables> {
+        let grows = scenario.grows && scenario.side(self.index) == Side::Ctx;
+        let parts = 0..if grows { scenario.parts } else { 1 };
+        Arc::new(vec![parts.map(|part| entry(block, part).filter(|_| part <= grown)).collect()])
+    }
+}
 
 impl Turn<'_> {
     /// Issues the next send's ticket, once it cannot name an earlier send.
@@ -49,12 +58,6 @@ impl Turn<'_> {
         (next.0, next.1.expect("the script goes on"))
     }
 
-    fn tables(&self, block: Lease, grown: u8) -> Arc<Tables> {
-        let grows = self.scenario.grows && self.side() == Side::Ctx;
-        let parts = 0..if grows { self.scenario.parts } else { 1 };
-        Arc::new(vec![parts.map(|part| entry(block, part).filter(|_| part <= grown)).collect()])
-    }
-
     pub(super) fn submit(&mut self, ticket: Option<u32>) {
         let (request, id) = self.begin();
         let (tokens, receivers) = (self.scenario.tokens, self.scenario.receivers);
@@ -69,12 +72,15 @@ impl Turn<'_> {
             if !receive.fits(tokens) || self.is_mixed(request) {
                 self.concern_request(request);
             }
-            let ranges = vec![Vec::from([0..receive.tokens; 1])];
+            // A group and its ranges add one to an ask's weight for each 64 of them.
+            let count = (64 * (self.scenario.ask_weight - 1)).max(2) - 1;
+            let ranges = vec![vec![0..receive.tokens; count]];
             let want = Arc::new(Want { tokens: receive.tokens, ranges });
             Direction::Receive { ticket, want, prefix: receive.prefix }
         };
         let block = self.rank.free_block().expect("a block is free");
-        let submission = Submission { id, tables: self.tables(block, 0), awaits: true, direction };
+        let tables = self.rank.tables(self.scenario, block, 0);
+        let submission = Submission { id, tables, awaits: true, direction };
         self.admit(request, Some((submission, block)), id);
     }
 
@@ -119,7 +125,8 @@ impl Turn<'_> {
     pub(super) fn grow(&mut self, attempt: Attempt) {
         self.open(attempt).grown += 1;
         let Open { block, grown, .. } = *self.open(attempt);
-        let tables = self.tables(block.expect("a live send has its block"), grown);
+        let tables =
+            self.rank.tables(self.scenario, block.expect("a live send has its block"), grown);
         self.step(Input::AddBlocks { attempt, tables });
     }
 
@@ -140,7 +147,8 @@ impl Turn<'_> {
             self.rank.blocks[block].cells[0][usize::from(gates) - 1] = Some(request);
         }
         if gates == self.scenario.parts {
-            let aux = aux(request, self.rank.index, self.scenario.ctx);
+            // An empty aux counts as none.
+            let aux = Some(aux(request, self.rank.index, self.scenario.ctx).unwrap_or_default());
             return self.step(Input::Ready { attempt, part: Part::ALL, aux });
         }
         let part = Part { layers: 0..gates.into(), tokens: self.scenario.tokens };

@@ -103,6 +103,7 @@ impl Turn<'_> {
             self.concern_request(request);
         }
         self.require(effect == Effect::Stale || !barred, Property::SameHistory);
+        self.require(effect == Effect::Stale || !full, Property::NoLeak);
         self.require(effect == Effect::Applied || barred || full, Property::Isolation);
         if effect == Effect::Applied {
             self.rank.attempts = attempt.0;

@@ -17,6 +17,9 @@ impl Turn<'_> {
         let live: Vec<_> = live.map(|(&attempt, open)| (attempt, self.is_held(open))).collect();
         match input {
             Some(&Input::LinkDown(link, _)) => self.review_loss(link, outputs),
+            Some(&Input::FromGen(link, ToCtx::Ask(ref ask))) => {
+                self.review_late_ask(link, ask.attempt, outputs);
+            }
             Some(&Input::FromGen(link, ref frame)) => self.review_bystander(link, frame),
             Some(Input::Tally(ballots)) => self.review_rulings(ballots, outputs),
             _ => {}
@@ -81,6 +84,16 @@ impl Turn<'_> {
         let mut holds = self.rank.holds.iter().filter(|(_, hold)| hold.links.contains(&link));
         let all_ended = holds.all(|(&hold, _)| ended(hold));
         self.require(all_ended, Property::LinkLoss);
+    }
+
+    /// An ask for the only send is refused as soon as that has ended here, not at the team's ruling.
+    fn review_late_ask(&mut self, link: Link, attempt: Attempt, outputs: Outputs) {
+        let closing = self.rank.open.values().any(|open| !open.live);
+        let refused = outputs.iter().any(|output| {
+            matches!(*output, Output::ToGen(to, ToGen::Revoke { attempt: of, .. })
+                if (to, of) == (link, attempt))
+        });
+        self.require(refused || !closing || self.scenario.sends.len() > 1, Property::Prompt);
     }
 
     /// One receive's decline or withdrawal does not end a send that another is reading.
@@ -152,7 +165,7 @@ impl Turn<'_> {
         let (rank, capacity) = (&self.rank, self.scenario.capacity);
         let waiting = rank.record.asks.keys().filter(|key| key.0 == link).count();
         if let Some(&(id, _)) = rank.record.asks.get(&(link, attempt)) {
-            if waiting > capacity && reason.cause() == Cause::Busy {
+            if waiting * self.scenario.ask_weight > capacity && reason.cause() == Cause::Busy {
                 let sends = (0..).zip(self.scenario.sends).filter(|it| *it.1 == id);
                 self.concerns |= sends.fold(0, |bits, (send, _)| bits | 1 << send);
             }

@@ -115,6 +115,29 @@ impl LinkWorld {
         });
         self.require(within_limit, LinkProperty::GivesWay);
         self.note_frame(before, action);
+        if scenario.version == 1 && scenario.expiring == Some(Side::Gen) {
+            self.judge_parking(ticked, events);
+        }
+    }
+
+    /// A link of version 1 stays open for a transfer timeout after a decline. Here that is one
+    /// whole tick, so it ends with the second.
+    fn judge_parking(&mut self, ticked: bool, events: &[RankEvent]) {
+        self.parked_ticks = self.parked_ticks.saturating_sub(ticked.into());
+        for event in events {
+            match event {
+                RankEvent::Send(link, Frame::ToCtx(ToCtx::Decline(_)))
+                    if matches!(self.ranks[GEN].ends.get(link), Some(LinkEnd::Bound(_))) =>
+                {
+                    self.parked_ticks = 2;
+                }
+                RankEvent::Closed(_) => {
+                    let early = std::mem::take(&mut self.parked_ticks) > 0 && ticked;
+                    self.require(!early, LinkProperty::KeptWhileNeeded);
+                }
+                _ => {}
+            }
+        }
     }
 
     fn note_frame(&mut self, before: &Self, action: LinkAction) {

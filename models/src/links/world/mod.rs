@@ -94,6 +94,8 @@ pub struct LinkWorld {
     /// Ctx has ticked since the network was last quiet. Its next tick waits for that, which assumes
     /// that gen answers Vacate within a tick.
     ticked: bool,
+    /// The ticks of gen's that a ctx of version 1 may still keep a decline for.
+    parked_ticks: u8,
     pub(super) broken: Option<LinkProperty>,
     /// The hard cases that the last action showed, a bit each.
     pub(super) shown: u32,
@@ -114,6 +116,7 @@ impl LinkWorld {
             undisturbed: true,
             overlapped: false,
             ticked: false,
+            parked_ticks: 0,
             broken: None,
             shown: 0,
         };
