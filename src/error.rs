@@ -79,6 +79,8 @@ causes! {
     RankLost = 20, "rank_lost";
     /// The transceiver was shut down.
     ShutDown = 21, "shut_down";
+    /// At the present load the transfer could not have ended by its deadline, so it failed early.
+    Overloaded = 22, "overloaded";
 }
 
 impl fmt::Display for Cause {

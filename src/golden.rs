@@ -93,6 +93,7 @@ fn frames() -> Vec<(&'static str, Frame)> {
         ("Vacate", Frame::Vacate),
         ("InUse", Frame::InUse),
         ("Unused", Frame::Unused),
+        ("Deadline", Frame::Deadline { attempt, millis: 2000 }),
     ]
 }
 
@@ -123,6 +124,7 @@ fn every_frame_has_the_bytes_of_its_example() {
 fn every_frame_of_version_1_has_the_bytes_of_its_example() {
     let changed = ["Directory", "Bind", "Ask", "Decline", "Offer", "Sealed"];
     let lacking = ["Confirm", "Hold", "Release", "Offer, later", "Model"];
+    let lacking = [&lacking[..], &["Vacate", "InUse", "Unused", "Deadline"]].concat();
     let framed = |body: Vec<u8>| [vec![body.len() as u8, 0, 0, 0], body].concat();
     for (name, mut frame) in frames() {
         let mut stream = Vec::new();
@@ -178,7 +180,7 @@ fn every_code_is_in_the_specification() {
         let role = postcard::from_bytes::<Role>(&[code, 0]);
         codes.extend(role.map(|role| (code, role.to_string().replace('0', ""))));
     }
-    assert_eq!(codes.len(), 22 + 22 + 8);
+    assert_eq!(codes.len(), 23 + 22 + 8);
     for (code, name) in codes {
         assert!(words.contains(&format!(" {code} `{name}`")), "{code} {name}");
     }

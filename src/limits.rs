@@ -26,11 +26,12 @@ pub const MAX_MODEL_BYTES: usize = 512;
 pub const MAX_RECEIVERS: u32 = 1024;
 /// Receives of one send that are under way or have failed. Further ones are refused as busy.
 pub const MAX_RECEIVES: usize = 4096;
-/// Bytes in a frame from an authenticated peer.
+/// Bytes in a frame from an authenticated peer, unless its layout allows longer block tables.
 pub const MAX_FRAME_BYTES: usize = 32 << 20;
 /// Bytes in a frame before authentication.
 pub const MAX_GREETING_BYTES: usize = 1024;
-/// Bytes of frames that may wait for a peer that does not read them. Then its link is closed.
+/// Bytes of frames that may wait for a peer. Beyond them ctx reads nothing more from that peer, and
+/// either side closes the link if the peer takes no byte for a peer timeout.
 pub const MAX_BACKLOG_BYTES: usize = 128 << 20;
 /// Ended sends that ctx remembers. A ticket issued further back than this is stale, unless its
 /// send or an ask with it is already open.

@@ -247,7 +247,10 @@ impl Dice<'_> {
             },
             17 => Frame::Gather(self.list(0..=3, |dice| dice.list(0..=3, Self::any))),
             18 => Frame::Model(self.text()),
-            _ => self.pick(&[Frame::Vacate, Frame::InUse, Frame::Unused]),
+            _ => {
+                let deadline = Frame::Deadline { attempt: self.attempt(), millis: self.any() };
+                self.pick(&[Frame::Vacate, Frame::InUse, Frame::Unused, deadline])
+            }
         })
     }
 }

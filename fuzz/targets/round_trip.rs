@@ -45,6 +45,7 @@ fn check_version_1(frame: &Frame) {
         | Frame::Vacate
         | Frame::InUse
         | Frame::Unused
+        | Frame::Deadline { .. }
         | Frame::ToCtx(ToCtx::Confirm { .. } | ToCtx::Hold { .. } | ToCtx::Release { .. }) => None,
         Frame::ToGen(ToGen::Offer(it)) if !it.updates.is_empty() || it.send_tokens.is_some() => {
             None

@@ -158,6 +158,12 @@ class ShutDown(Error):
     cause = "shut_down"
 
 
+class Overloaded(Error):
+    """At the present load the transfer could not have ended by its deadline, so it failed early."""
+
+    cause = "overloaded"
+
+
 _BY_CAUSE = {kind.cause: kind for kind in Error.__subclasses__()}
 
 

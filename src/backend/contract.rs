@@ -92,6 +92,12 @@ pub trait Carrier {
     fn sever(&mut self);
 
     fn poll(&mut self, events: &mut Vec<CarrierEvent>);
+
+    /// Asks it to wake `link` whenever it gains an event other than in a call of the driver's.
+    /// One that returns false is polled in every turn.
+    fn wake_with(&mut self, _link: std::task::Waker) -> bool {
+        false
+    }
 }
 
 /// A peer's regions, mapped into this process until this is dropped.

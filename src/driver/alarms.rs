@@ -25,6 +25,10 @@ impl Alarms {
         self.by_time.insert((at, alarm));
     }
 
+    pub fn get(&self, alarm: Alarm) -> Option<Instant> {
+        self.by_name.get(&alarm).copied()
+    }
+
     pub fn clear(&mut self, alarm: Alarm) {
         if let Some(at) = self.by_name.remove(&alarm) {
             self.by_time.remove(&(at, alarm));

@@ -1,6 +1,6 @@
 //! A transceiver's main thread. It carries out the core's outputs and reports what happens.
 //!
-//! Each turn does a bounded amount of work for every link, so a large transfer delays neither a
+//! Each turn does a bounded amount of work for every active link, so a large transfer delays neither a
 //! small one nor a heartbeat.
 
 mod alarms;
@@ -40,6 +40,13 @@ enum Life {
     Closing(Instant),
 }
 
+/// What a turn did.
+struct Activity {
+    busy: bool,
+    /// It did something for a request. A heartbeat alone is not worth spinning after.
+    worked: bool,
+}
+
 struct Driver {
     shared: Arc<Shared>,
     pool: Pool,
@@ -56,9 +63,9 @@ impl Driver {
         let mut events = Events::with_capacity(256);
         let mut worked_at = Instant::now();
         loop {
-            let busy = self.turn();
+            let Activity { busy, worked } = self.turn();
             let now = Instant::now();
-            if busy {
+            if worked {
                 worked_at = now;
             }
             if self.has_ended(now) {
@@ -83,20 +90,19 @@ impl Driver {
         }
     }
 
-    /// Returns whether anything happened. Frames go out between the steps, because the peer's
-    /// work can overlap ours.
-    fn turn(&mut self) -> bool {
-        let mut busy = self.links.read();
-        busy |= self.sync();
-        busy |= self.links.write();
-        busy |= self.links.pump();
+    /// Frames go out between the steps, because the peer's work can overlap ours.
+    fn turn(&mut self) -> Activity {
+        let mut talked = self.links.read();
+        let mut worked = self.sync();
+        talked |= self.links.write();
+        worked |= self.links.pump();
         // After reading, so that a pause of this process is not taken for a peer's silence.
         self.ring_alarms();
-        busy |= self.sync();
-        busy |= self.links.write();
-        busy |= self.sync();
+        worked |= self.sync();
+        talked |= self.links.write();
+        worked |= self.sync();
         self.links.reap();
-        busy
+        Activity { busy: talked || worked, worked }
     }
 
     /// Trades reports for work until the core has heard everything.
@@ -134,7 +140,10 @@ impl Driver {
             Output::Decline { address, decline } => self.links.decline(decline, address),
             Output::ToCtx(link, message) => self.links.send(link.id, &Frame::ToCtx(message)),
             Output::ToGen(link, message) => self.links.send(link.id, &Frame::ToGen(message)),
-            Output::Open(flow, job) => self.links.mover.open(flow, job),
+            Output::Open(flow, spec) => {
+                let deadline = self.alarms.get(Alarm::Core(Timer::Deadline(flow.attempt)));
+                self.links.open_flow(flow, spec, deadline);
+            }
             Output::Start(flow, operation) => self.links.mover.start(flow, operation),
             Output::Halt(flow) => self.links.mover.halt(flow),
             Output::Sever(link, error) => self.links.close(link.id, error),
@@ -185,7 +194,7 @@ impl Driver {
         {
             self.life = Life::Closing(now + self.drain_timeout);
             self.links.shut_down();
-            while self.turn() {}
+            while self.turn().busy {}
         }
         matches!(self.life, Life::Closing(until) if until <= now || self.links.is_empty())
     }

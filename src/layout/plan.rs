@@ -118,6 +118,19 @@ impl Plan {
         Ok(Tiles { batches, copy: 0, span: 0 })
     }
 
+    /// The bytes of all parts together. It is exact unless ctx holds a stripe of the blocks, or
+    /// wanted ranges share a page.
+    pub fn estimate_bytes(&self) -> u64 {
+        let bytes = |class: &Class| {
+            let wanted = self.want.ranges[class.dst_group].iter();
+            let rows: u64 = wanted.map(|range| class.dst_pages.covering(range).len() as u64).sum();
+            let row_bytes: u64 = class.copies.iter().map(|(_, copy)| copy.token_bytes()).sum();
+            let stripes = self.pairing.src.groups()[class.src_group].stripe.count;
+            rows * row_bytes / u64::from(stripes)
+        };
+        self.pairing.classes.iter().map(bytes).sum()
+    }
+
     /// The wanted tokens `within` a range.
     fn wanted(&self, class: &Class, within: Range<u32>) -> impl Iterator<Item = Range<u32>> {
         let all = &self.want.ranges[class.dst_group];

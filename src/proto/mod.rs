@@ -24,6 +24,7 @@ mod outcomes;
 mod parked;
 mod receive;
 mod rounds;
+pub mod schedule;
 mod send;
 mod session;
 mod table;

@@ -12,7 +12,7 @@ use super::{
     MAX_PARTS, Offer, Operation, Output, Part, RankId, ReceiveName, RequestId, Seal, SendName,
     Tables, Ticket, ToCtx, ToGen, Want, updates,
 };
-use crate::{Cause, Error, Origin};
+use crate::{Cause, Error, Origin, wire};
 
 /// What a receive will ask for.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -106,6 +106,9 @@ impl<R> Locating<R> {
         if self.spec.prefix && team.version < 2 {
             let detail = "receiving a prefix needs wire version 2, and ctx speaks version 1";
             return self.fail(Error::new(Cause::Incompatible, detail), out);
+        }
+        if let Err(error) = wire::check_want(team.version, &self.spec.want) {
+            return self.fail(error, out);
         }
         let ReceiveSpec { attempt, rank_id, name, ticket, want, prefix, tables } = self.spec;
         let (Ticket { id, epoch, .. }, tokens) = (ticket, want.tokens);

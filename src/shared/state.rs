@@ -185,6 +185,13 @@ impl SharedState {
                     self.commands
                         .push(DriverCommand::Arm(timer, Instant::now() + self.length(timer)));
                 }
+                // A held send's timer has no effect, and starts again when the last hold goes. Its
+                // flow is judged by that time.
+                Output::Open(flow, spec) if self.core().is_held(flow.attempt) => {
+                    let timer = Timer::Deadline(flow.attempt);
+                    let rearm = DriverCommand::Arm(timer, Instant::now() + self.length(timer));
+                    self.commands.extend([rearm, DriverCommand::Core(Output::Open(flow, spec))]);
+                }
                 other => self.commands.push(DriverCommand::Core(other)),
             }
         }

@@ -99,6 +99,12 @@ pub enum Frame {
     InUse,
     /// The link that was in use has become idle.
     Unused,
+    /// On a mapped link, how long ctx's send has left, so that gen does not start a copy which
+    /// would be revoked. It is advice. Since version 2.
+    Deadline {
+        attempt: Attempt,
+        millis: u32,
+    },
 }
 
 impl Frame {

@@ -3,6 +3,7 @@
 
 mod frame;
 mod greeting;
+mod size;
 mod v1;
 
 use serde::Serialize;
@@ -10,10 +11,10 @@ use serde::de::DeserializeOwned;
 
 pub use frame::{Frame, Label, Member, Terms};
 pub use greeting::{Greeting, Purpose, Secret, VERSION};
+pub use size::{check_tables, check_want, frame_limit};
 
 use crate::Result;
 use crate::error::{ensure, error};
-use crate::limits::MAX_FRAME_BYTES;
 
 pub const LENGTH_BYTES: usize = 4;
 
@@ -38,7 +39,8 @@ pub fn append_frame(frame: &Frame, stream: &mut Vec<u8>) -> Result<()> {
 pub fn append_frame_in(version: u16, frame: &Frame, stream: &mut Vec<u8>) -> Result<()> {
     let body = if version == 1 { v1::encode(frame) } else { encode(frame) }?;
     let length = body.len();
-    ensure!(length <= MAX_FRAME_BYTES, InvalidInput, "a frame of {length} bytes is over the limit");
+    let limit = frame.limit(version);
+    ensure!(length <= limit, InvalidInput, "a frame of {length} bytes is over the limit");
     stream.extend((length as u32).to_le_bytes());
     stream.extend(body);
     Ok(())

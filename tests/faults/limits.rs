@@ -194,18 +194,18 @@ fn a_peers_layout_is_held_to_the_same_limits() {
 
 #[test]
 fn a_peer_that_does_not_read_loses_only_its_own_link() {
-    let (ctx, decode) = (tcp().with(|it| it.peer_timeout = NEVER).start(), tcp().start());
+    let (ctx, decode) = (tcp().with(|it| it.peer_timeout = SILENCE).start(), tcp().start());
     let (mut deaf, mut aux) = (Mock::as_gen(&ctx[0], ""), Aux::default());
-    // Five bytes each on the wire, and quick to encode.
     aux.first_tokens = vec![u32::MAX; MAX_AUX_BYTES / 4];
     let blocks = ctx[0].prefill(0, 1);
     let send = |id| {
-        deaf.say(Mock::ask(id, id, 1));
+        deaf.say(Frame::Pong);
         ctx[0].respond_and_send_async(SendRequest::new(id, blocks.clone()).with_aux(aux.clone()))
     };
-    let count = MAX_BACKLOG_BYTES / (MAX_AUX_BYTES / 4 * 5) + 16;
-    let mut sends: Vec<_> = (0..count as u64).map(send).collect();
-    assert_error(&send_error(sends.remove(0).unwrap()), Cause::PeerLost, "does not read");
+    let ids = 0..(MAX_BACKLOG_BYTES / MAX_AUX_BYTES + 32) as u64;
+    let mut sends: Vec<_> = ids.clone().map(send).collect();
+    deaf.write(&ids.flat_map(|id| framed(&Mock::ask(id, id, 1))).collect::<Vec<_>>());
+    assert_error(&send_error(sends.pop().unwrap().unwrap()), Cause::PeerLost, "does not read");
     drop((sends, blocks));
     transfer(&ctx, &decode, 9999, FEW);
 }

@@ -37,6 +37,7 @@ mod negotiation;
 mod netns;
 mod observability;
 mod ordering;
+mod overload;
 mod partitions;
 mod processes;
 mod receivers;

@@ -9,7 +9,7 @@ use super::{dropped, lost};
 use crate::Result;
 use crate::backend::{CarrierEvent, JobId, Pieces};
 use crate::error::ensure;
-use crate::limits::{MAX_FRAME_BYTES, MAX_GREETING_BYTES};
+use crate::limits::MAX_GREETING_BYTES;
 use crate::wire::{self, Frame};
 
 const READ_BYTES: usize = 64 << 10;
@@ -35,6 +35,8 @@ pub struct Inbound {
     next: Incoming,
     /// The wire version, once the greeting has ended.
     pub version: Option<u16>,
+    /// The largest frame after the greeting.
+    pub frame_limit: usize,
     takes_chunks: bool,
     readable: bool,
     ended: bool,
@@ -94,7 +96,7 @@ impl Inbound {
 
     pub fn frame(&mut self) -> Result<Option<Frame>> {
         let (version, limit) = match self.version {
-            Some(version) => (version, MAX_FRAME_BYTES),
+            Some(version) => (version, self.frame_limit),
             None => (wire::VERSION, MAX_GREETING_BYTES),
         };
         let Incoming::Frames = self.next else { return Ok(None) };

@@ -53,6 +53,7 @@ impl Connection {
     pub fn trust(&self, version: u16) {
         let state = &mut *self.0.borrow_mut();
         state.inbound.version = Some(version);
+        state.inbound.frame_limit = crate::limits::MAX_FRAME_BYTES;
         state.outbound.version = Some(version);
     }
 
@@ -68,6 +69,7 @@ impl Connection {
     /// Does one read. Returns whether bytes came.
     pub fn read(&self) -> Result<bool> {
         let state = &mut *self.0.borrow_mut();
+        state.outbound.check()?;
         state.inbound.read(&state.socket)
     }
 
@@ -85,6 +87,28 @@ impl Connection {
     /// Whether reading waits for this side to accept a chunk, so that silence is not the peer's.
     pub fn paused(&self) -> bool {
         self.0.borrow().inbound.paused()
+    }
+
+    /// Whether more frames wait for the peer than [`MAX_BACKLOG_BYTES`] allows.
+    ///
+    /// [`MAX_BACKLOG_BYTES`]: crate::limits::MAX_BACKLOG_BYTES
+    pub fn is_congested(&self) -> bool {
+        self.0.borrow().outbound.is_congested()
+    }
+
+    /// Whether bytes have gone since the last call.
+    pub fn take_progress(&self) -> bool {
+        std::mem::take(&mut self.0.borrow_mut().outbound.progress)
+    }
+
+    /// The wire version, once the greeting has ended.
+    pub fn version(&self) -> Option<u16> {
+        self.0.borrow().outbound.version
+    }
+
+    /// Lets in frames of up to this size, which the peer's layout calls for.
+    pub fn allow_frames(&self, bytes: usize) {
+        self.0.borrow_mut().inbound.frame_limit = bytes;
     }
 
     pub fn flushed(&self) -> bool {
@@ -145,6 +169,11 @@ impl Carrier for Connection {
         let state = &mut *self.0.borrow_mut();
         events.append(&mut state.inbound.events);
         events.append(&mut state.outbound.events);
+    }
+
+    /// Its events come of reads and writes, which wake the link already.
+    fn wake_with(&mut self, _: std::task::Waker) -> bool {
+        true
     }
 }
 

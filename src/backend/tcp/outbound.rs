@@ -8,14 +8,17 @@ use mio::net::TcpStream;
 
 use super::cursor::{Cursor, iovec, transferred};
 use super::dropped;
-use crate::Result;
 use crate::backend::{CarrierEvent, JobId, Label, Pieces};
-use crate::error::ensure;
 use crate::limits::MAX_BACKLOG_BYTES;
 use crate::wire::{self, Frame};
+use crate::{Error, Result};
 
 /// Capacity that an idle buffer keeps.
 const IDLE_BYTES: usize = 128 << 10;
+
+/// Frames beyond this many encoded bytes wait as they are. They share their tables and aux data
+/// with the requests, so a long queue takes little memory, and no turn encodes much of it.
+const ENCODED_BYTES: usize = 256 << 10;
 
 #[derive(Debug, Default)]
 pub struct Outbound {
@@ -24,6 +27,13 @@ pub struct Outbound {
     written: usize,
     body: Option<(JobId, Cursor)>,
     frames: Vec<u8>,
+    /// The frames behind those, and the sum of their estimated sizes.
+    unencoded: VecDeque<Frame>,
+    unencoded_bytes: usize,
+    /// Why one of them could not be encoded. Nothing behind it is sent.
+    failure: Option<Error>,
+    /// Bytes have gone since this was last cleared.
+    pub progress: bool,
     chunks: VecDeque<(JobId, Label, Pieces)>,
     writable: bool,
     /// The wire version, once the greeting has ended.
@@ -37,7 +47,10 @@ impl Outbound {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.between_writes() && self.frames.is_empty() && self.chunks.is_empty()
+        self.between_writes()
+            && self.frames.is_empty()
+            && self.unencoded.is_empty()
+            && self.chunks.is_empty()
     }
 
     fn between_writes(&self) -> bool {
@@ -45,9 +58,25 @@ impl Outbound {
     }
 
     pub fn queue(&mut self, frame: &Frame) -> Result<()> {
-        let backlog = self.frames.len() + self.head.len() - self.written;
-        ensure!(backlog < MAX_BACKLOG_BYTES, PeerLost, "the peer does not read its frames");
+        if self.unencoded.is_empty() && self.frames.len() < ENCODED_BYTES {
+            return self.encode(frame);
+        }
+        self.unencoded_bytes += frame.estimated_bytes();
+        self.unencoded.push_back(frame.clone());
+        Ok(())
+    }
+
+    fn encode(&mut self, frame: &Frame) -> Result<()> {
+        self.check()?;
         wire::append_frame_in(self.version.unwrap_or(wire::VERSION), frame, &mut self.frames)
+    }
+
+    pub fn check(&self) -> Result<()> {
+        self.failure.clone().map_or(Ok(()), Err)
+    }
+
+    pub fn is_congested(&self) -> bool {
+        self.unencoded_bytes > MAX_BACKLOG_BYTES
     }
 
     /// # Safety
@@ -71,8 +100,17 @@ impl Outbound {
         self.head.clear();
         self.head.shrink_to(IDLE_BYTES);
         self.written = 0;
+        while self.frames.len() < ENCODED_BYTES
+            && let Some(frame) = self.unencoded.pop_front()
+        {
+            self.unencoded_bytes -= frame.estimated_bytes();
+            self.failure = self.encode(&frame).err();
+        }
         std::mem::swap(&mut self.head, &mut self.frames);
-        if let Some((job, label, pieces)) = self.chunks.pop_front() {
+        // A chunk must not pass its offer.
+        if self.unencoded.is_empty()
+            && let Some((job, label, pieces)) = self.chunks.pop_front()
+        {
             let header = Frame::Chunk { label, bytes: pieces.bytes() as u64 };
             self.body = Some((job, Cursor::new(pieces)));
             wire::append_frame(&header, &mut self.head).map_err(io::Error::other)?;
@@ -100,6 +138,7 @@ impl Outbound {
             self.writable = false;
             return Ok(false);
         };
+        self.progress = true;
         let of_head = count.min(head.len());
         self.written += of_head;
         if let Some((job, cursor)) = &mut self.body {

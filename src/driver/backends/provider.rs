@@ -92,6 +92,10 @@ impl Resources {
         Self { pool, config, loopback_only, registry, arenas: HashMap::new() }
     }
 
+    pub fn trim_staging(&self, now: std::time::Instant) {
+        self.arenas.values().for_each(|arena| arena.trim(now));
+    }
+
     /// The staging memory of one side's chunks. It is allocated at its first use.
     pub fn staging(&mut self, side: Side, on_device: bool) -> Result<Rc<Arena>> {
         if let Some(arena) = self.arenas.get(&(side, on_device)) {

@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::task::Waker;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use mio::net::{TcpListener, TcpStream};
 use mio::{Interest, Token};
@@ -28,7 +28,7 @@ use crate::error::{ensure, error, from_os};
 use crate::proto::link::{
     Closure, HandshakeEvent, LinkConfig, LinkCore, LinkId, LinkInput, LinkOutput, TICKS_PER_TIMEOUT,
 };
-use crate::proto::{Attempt, Decline};
+use crate::proto::{Attempt, Decline, Flow, FlowSpec};
 use crate::shared::DriverEvent;
 use crate::socket::Socket;
 use crate::wire::{Frame, Greeting, Purpose};
@@ -90,8 +90,22 @@ impl Links {
     }
 
     pub fn send(&mut self, id: LinkId, frame: &Frame) {
+        self.mover.active.wake(id);
         if let Some(Err(error)) = self.peers.get(&id).map(|peer| peer.connection.queue(frame)) {
             self.close(id, error);
+        }
+    }
+
+    /// Gen alone sees the queue of a mapped link, so ctx tells it the send's deadline (R47).
+    pub fn open_flow(&mut self, flow: Flow, spec: FlowSpec, deadline: Option<Instant>) {
+        let id = flow.link.id;
+        self.mover.open(flow, spec, deadline);
+        if let Some(deadline) = deadline.filter(|_| self.mover.is_mapped_by_peer(id))
+            && self.peers.get(&id).is_some_and(|peer| peer.connection.version() > Some(1))
+        {
+            let left = deadline.saturating_duration_since(Instant::now()).as_millis();
+            let millis = left.try_into().unwrap_or(u32::MAX);
+            self.send(id, &Frame::Deadline { attempt: flow.label, millis });
         }
     }
 
@@ -135,6 +149,7 @@ impl Links {
                 (link, connected)
             }
             LinkOutput::Send(link, frame) => {
+                self.mover.active.wake(link);
                 (link, self.peers.get(&link)?.connection.queue(&frame))
             }
             LinkOutput::Prepare(link, backend) => {
@@ -248,18 +263,23 @@ impl Links {
         let open = self.peers.get(&id).map(|peer| &peer.connection);
         if let Some(connection) = open.or_else(|| self.lingering.connection(id)) {
             connection.notice(event);
+            self.mover.active.wake(id);
         }
     }
 
-    /// Runs `act` on each open link, and closes those on which it fails.
-    fn for_each(&mut self, mut act: impl FnMut(&mut Self, LinkId) -> Result<bool>) -> bool {
-        let (mut busy, mut next) = (false, 0);
-        while let Some((&id, _)) = self.peers.range(next..).next() {
-            busy |= act(self, id).unwrap_or_else(|error| {
+    /// Runs `act` on each active link, and closes those on which it fails. A link stays active
+    /// while `act` returns true.
+    fn for_each_active(&mut self, mut act: impl FnMut(&mut Self, LinkId) -> Result<bool>) -> bool {
+        let (mut busy, mut cursor) = (false, 0);
+        while let Some(id) = self.mover.active.next(&mut cursor) {
+            let acted = act(self, id).unwrap_or_else(|error| {
                 self.close(id, error);
                 true
             });
-            next = id + 1;
+            if acted {
+                self.mover.active.wake(id);
+                busy = true;
+            }
         }
         busy
     }
@@ -270,12 +290,13 @@ impl Links {
             self.step(answer);
             busy = true;
         }
-        busy |= self.for_each(|links, id| {
+        busy |= self.for_each_active(|links, id| {
             // Frames that came with the end of a chunk go before any end of the stream.
             let buffered = links.handle_frames(id)?;
             if !links.peers.get_mut(&id).map_or(Ok(false), Peer::read)? {
                 return Ok(buffered);
             }
+            links.mover.heard(id);
             links.handle_frames(id).map(|_| true)
         });
         self.lingering.read() | busy
@@ -286,7 +307,15 @@ impl Links {
         while let Some(peer) = self.peers.get_mut(&id)
             && let Some(event) = peer.next_event()?
         {
-            self.step(LinkInput::Handshake(id, event));
+            match event {
+                HandshakeEvent::Frame(Frame::Deadline { attempt, millis })
+                    if self.mover.has(id) =>
+                {
+                    let left = Duration::from_millis(millis.into());
+                    self.mover.limit(id, attempt, Instant::now() + left);
+                }
+                event => self.step(LinkInput::Handshake(id, event)),
+            }
             any = true;
         }
         Ok(any)
@@ -294,14 +323,19 @@ impl Links {
 
     pub fn write(&mut self) -> bool {
         // A failed write is left for the reader to find, after the peer's last words.
-        let write = |busy, peer: &Peer| peer.connection.write().unwrap_or(false) | busy;
-        self.peers.values().fold(self.lingering.write(), write)
+        let write = |links: &mut Self, id| {
+            Ok(links.peers.get(&id).is_some_and(|it| it.connection.write().unwrap_or(false)))
+        };
+        self.for_each_active(write) | self.lingering.write()
     }
 
     pub fn pump(&mut self) -> bool {
         let mut broken = Vec::new();
         let busy = self.backends.progress() | self.mover.pump(&mut self.reports, &mut broken);
         broken.into_iter().for_each(|(id, error)| self.close(id, error));
+        while let Some(id) = self.mover.pings.pop() {
+            self.send(id, &Frame::Ping);
+        }
         busy
     }
 
@@ -311,7 +345,8 @@ impl Links {
     }
 
     pub fn next_tick(&self) -> Option<Instant> {
-        self.lingering.next_expiry().into_iter().chain([self.next_tick]).min()
+        let alarms = [self.lingering.next_expiry(), self.mover.next_alarm(), Some(self.next_tick)];
+        alarms.into_iter().flatten().min()
     }
 
     pub fn tick(&mut self, now: Instant) {
@@ -321,7 +356,9 @@ impl Links {
         let timeout = self.backends.resources.config.peer_timeout;
         self.next_tick = now + timeout / TICKS_PER_TIMEOUT;
         self.step(LinkInput::Tick);
-        self.for_each(|links, id| {
+        self.backends.resources.trim_staging(now);
+        self.peers.keys().for_each(|&id| self.mover.active.wake(id));
+        self.for_each_active(|links, id| {
             links.peers.get_mut(&id).map_or(Ok(()), |peer| peer.tick(timeout))?;
             // Heartbeats say nothing of a carrier that has a path of its own.
             ensure!(

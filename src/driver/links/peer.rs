@@ -12,7 +12,7 @@ use crate::driver::mover::Channel;
 use crate::error::{ensure, error};
 use crate::layout::{Layout, Pairing};
 use crate::proto::link::{Binding, HandshakeEvent, LinkId, TICKS_PER_TIMEOUT};
-use crate::wire::{Frame, Greeting, Terms};
+use crate::wire::{self, Frame, Greeting, Terms};
 use crate::{Backend, LinkStatus, Pool, Result, Side};
 
 /// How many peer timeouts a link's whole set-up may take. Starting a back end can be slow.
@@ -38,6 +38,10 @@ pub struct Peer {
     /// Ticks since the connection was made, and since bytes last came.
     age: u32,
     silence: u32,
+    /// Ticks for which a congested connection has written nothing.
+    deafness: u32,
+    /// It has answered a ping since the last tick.
+    answered: bool,
 }
 
 impl Peer {
@@ -48,7 +52,17 @@ impl Peer {
         greeting: Greeting,
     ) -> Self {
         let held = Held::Greeting(Box::new(greeting));
-        Self { connection, pins_pool: false, side, address, held, age: 0, silence: 0 }
+        Self {
+            connection,
+            pins_pool: false,
+            side,
+            address,
+            held,
+            age: 0,
+            silence: 0,
+            deafness: 0,
+            answered: false,
+        }
     }
 
     /// An accepted connection that is no link yet.
@@ -56,8 +70,17 @@ impl Peer {
         self.side == Side::Ctx && !matches!(self.held, Held::Bound)
     }
 
+    /// Ctx's frames answer gen's, so it takes no more while its answers pile up. Gen always reads,
+    /// or each could wait for the other.
+    fn holds_back(&self) -> bool {
+        self.side == Side::Ctx && self.connection.is_congested()
+    }
+
     /// Does one read. Returns whether bytes came.
     pub fn read(&mut self) -> Result<bool> {
+        if self.holds_back() {
+            return Ok(false);
+        }
         let any = self.connection.read()?;
         if any {
             self.silence = 0;
@@ -83,6 +106,7 @@ impl Peer {
                 // Whatever is still queued will do as an answer.
                 (_, Frame::Ping) if self.connection.flushed() => {
                     self.connection.queue(&Frame::Pong)?;
+                    self.answered = true;
                 }
                 (_, Frame::Ping | Frame::Pong) => {}
                 (_, frame) => return Ok(Some(HandshakeEvent::Frame(frame))),
@@ -95,7 +119,11 @@ impl Peer {
     pub fn tick(&mut self, timeout: Duration) -> Result<()> {
         let greeted = !matches!(self.held, Held::Greeting(_));
         self.age = self.age.saturating_add(1);
-        self.silence = if self.connection.paused() { 0 } else { self.silence + 1 };
+        let listens = !self.connection.paused() && !self.holds_back();
+        self.silence = if listens { self.silence + 1 } else { 0 };
+        let stuck = !self.connection.take_progress() && self.connection.is_congested();
+        self.deafness = if stuck { self.deafness + 1 } else { 0 };
+        ensure!(self.deafness <= TICKS_PER_TIMEOUT, PeerLost, "the peer does not read its frames");
         let timeouts = if greeted { SETUP_TIMEOUTS } else { 1 };
         ensure!(
             matches!(self.held, Held::Bound) || self.age <= timeouts * TICKS_PER_TIMEOUT,
@@ -105,7 +133,7 @@ impl Peer {
         );
         ensure!(self.silence <= TICKS_PER_TIMEOUT, PeerLost, "the peer was silent for {timeout:?}");
         // Even a rank that hears its peer must speak: the peer's own ping may be far behind chunks.
-        if greeted && self.connection.flushed() {
+        if greeted && !std::mem::take(&mut self.answered) && self.connection.flushed() {
             self.connection.queue(&Frame::Ping)?;
         }
         Ok(())
@@ -146,6 +174,8 @@ impl Peer {
                 Held::Attached(attachment) => attachment,
                 _ => Attachment::IDLE,
             };
+        let version = self.connection.version().unwrap_or(wire::VERSION);
+        self.connection.allow_frames(wire::frame_limit(version, &layout));
         let mapped = match &transport.kind {
             TransportKind::Mapped(Some(mapping)) => mapping.bases(),
             _ => &[],

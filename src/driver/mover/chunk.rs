@@ -1,6 +1,6 @@
 //! A tile on its way, and the steps that it has left.
 
-use crate::backend::staging::Staged;
+use crate::backend::staging::{Arena, Staged};
 use crate::backend::{Label, Pieces, Task};
 use crate::driver::backends::{Transport, TransportKind};
 use crate::layout::{End, Tile};
@@ -24,18 +24,21 @@ pub struct Chunk {
     steps: Vec<ChunkStep>,
     /// The step that a back end is running.
     pub running: Option<ChunkStep>,
+    /// Its flow failed before it had ended.
+    pub is_cut_short: bool,
     /// The ticks that it has spent with the carrier since it lost its owner.
     pub stray_ticks: u32,
 }
 
 impl Chunk {
-    /// Hands the tile back if it needs staging memory and none is free.
+    /// Hands the tile back if it needs staging memory and `stage` finds none.
     pub fn new(
         owner: Flow,
         label: Label,
         mut tile: Tile,
         side: Side,
         transport: &Transport,
+        stage: impl FnOnce(&Arena) -> Option<Staged>,
     ) -> Result<Self, Tile> {
         let bytes = tile.bytes();
         let (ours, far) =
@@ -45,7 +48,7 @@ impl Chunk {
             tile.pack(far, 0);
             let runs = || tile.all_runs().map(|runs| runs.count()).sum::<u64>();
             if !(transport.may_go_direct && bytes / runs() >= carrier.direct_from()) {
-                let Some(buffer) = arena.take(bytes) else { return Err(tile) };
+                let Some(buffer) = stage(arena) else { return Err(tile) };
                 tile.pack(far, buffer.address());
                 staged = Some(buffer);
             }
@@ -67,6 +70,7 @@ impl Chunk {
             staged,
             steps,
             running: None,
+            is_cut_short: false,
             stray_ticks: 0,
         })
     }
@@ -81,6 +85,7 @@ impl Chunk {
 
     pub fn skip_the_rest(&mut self) {
         self.steps.clear();
+        self.is_cut_short = true;
     }
 
     pub fn is_with_carrier(&self) -> bool {

@@ -2,8 +2,10 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
+use std::time::Instant;
 
 use crate::layout::{Pairing, Plan, Tile, Tiles};
+use crate::proto::schedule::Demand;
 use crate::proto::{FlowSpec, Operation, Part, Side, Tables};
 use crate::{Error, Result};
 
@@ -36,8 +38,14 @@ pub struct FlowState {
     digest: u64,
     /// Ends every operation from now on.
     error: Option<Error>,
-    /// A tile that was cut and could not start.
-    pub put_back: Option<Tile>,
+    /// A tile that has been cut, and waits for its turn.
+    pub next_tile: Option<Tile>,
+    /// The running operation's bytes whose tiles have not ended.
+    unmoved: u64,
+    /// The whole flow's bytes, once they are needed.
+    estimate: Option<u64>,
+    /// The earlier of the two ends' deadlines, as far as they are known.
+    pub deadline: Option<Instant>,
     /// Chunks that may touch the pool.
     pub chunks: usize,
     pub next_chunk: u64,
@@ -45,13 +53,12 @@ pub struct FlowState {
     pub arrivals: BTreeMap<u64, u64>,
     pub bytes: u64,
     pub halted: bool,
-    /// Whether it is in each of its channel's queues.
+    /// Whether it is in its channel's queue.
     pub runnable: bool,
-    pub blocked: bool,
 }
 
 impl FlowState {
-    pub fn new(spec: FlowSpec, error: Option<Error>) -> Self {
+    pub fn new(spec: FlowSpec, deadline: Option<Instant>, error: Option<Error>) -> Self {
         Self {
             spec,
             source: None,
@@ -62,14 +69,16 @@ impl FlowState {
             tiles: None,
             digest: 0,
             error,
-            put_back: None,
+            next_tile: None,
+            unmoved: 0,
+            estimate: None,
+            deadline,
             chunks: 0,
             next_chunk: 0,
             arrivals: BTreeMap::new(),
             bytes: 0,
             halted: false,
             runnable: false,
-            blocked: false,
         }
     }
 
@@ -89,6 +98,31 @@ impl FlowState {
 
     pub fn add_digest(&mut self, digest: u64) {
         self.digest = self.digest.wrapping_add(digest);
+    }
+
+    pub fn tile_started(&mut self) {
+        self.arrivals.remove(&self.next_chunk);
+        self.next_chunk += 1;
+        self.chunks += 1;
+    }
+
+    pub fn tile_ended(&mut self, bytes: u64) {
+        self.chunks -= 1;
+        self.unmoved -= bytes;
+    }
+
+    /// What it has left to move, if anything. A stream that has fallen behind its producer counts
+    /// all of its remaining bytes, so that it does not pass for a small request.
+    pub fn demand(&mut self, needs_arrival: bool) -> Option<Demand> {
+        let plan = self.plan.as_ref().filter(|_| self.error.is_none())?;
+        let whole = match self.parts.len() {
+            0 | 1 => 0,
+            _ => *self.estimate.get_or_insert_with(|| plan.estimate_bytes()),
+        };
+        let left = self.unmoved + whole.saturating_sub(self.bytes);
+        let arrived = !needs_arrival || self.arrivals.contains_key(&self.next_chunk);
+        let ready = self.next_tile.is_some() && arrived;
+        (ready || left > 0).then_some(Demand { left, ready, deadline: self.deadline })
     }
 
     /// Whether the core will neither start nor wait for anything more.
@@ -116,7 +150,7 @@ impl FlowState {
         }
         let cut = || self.tiles.as_mut()?.cut(tile_bytes?);
         if self.error.is_none()
-            && let Some(tile) = self.put_back.take().or_else(cut)
+            && let Some(tile) = self.next_tile.take().or_else(cut)
         {
             return FlowAction::Tile(tile);
         }
@@ -124,7 +158,7 @@ impl FlowState {
             return FlowAction::Nothing;
         }
         self.parts.pop_front();
-        self.tiles = None;
+        (self.tiles, self.unmoved) = (None, 0);
         self.index += 1;
         let result = self.error.clone().map_or(Ok(std::mem::take(&mut self.digest)), Err);
         FlowAction::Ended { index: self.index - 1, result, last: part == Part::ALL }
@@ -150,7 +184,8 @@ impl FlowState {
             }
         };
         let tiles = plan.advance(self.parts.range(..parts))?;
-        self.bytes += tiles.bytes();
+        self.unmoved = tiles.bytes();
+        self.bytes += self.unmoved;
         Ok(tiles)
     }
 }

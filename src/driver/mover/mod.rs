@@ -1,83 +1,170 @@
 //! Turns the core's operations into tiles, and walks each tile through the back ends.
 
+mod active;
 mod channel;
 mod chunk;
 mod flow;
+mod serve;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::time::{Duration, Instant};
 
+use self::active::ActiveLinks;
 pub use self::channel::Channel;
-use self::channel::MoverShared;
+use self::serve::Schedules;
 use crate::backend::{Copier, JobId};
-use crate::proto::{Attempt, Flow, FlowSpec, Operation};
+use crate::proto::{Attempt, Flow, FlowSpec, Operation, Side};
 use crate::shared::DriverEvent;
 use crate::{Error, Result};
 
+/// How often links that found no staging memory look again, though none has been freed.
+const STAGING_RETRY: Duration = Duration::from_millis(5);
+
+/// What all channels share.
+pub struct MoverShared {
+    copier: Box<dyn Copier>,
+    /// The link of each job that the copier has.
+    copying: HashMap<JobId, u64>,
+    jobs: JobId,
+    reports: Vec<DriverEvent>,
+    schedules: Schedules,
+    /// The links whose last tile found no staging memory.
+    starved: BTreeSet<u64>,
+    /// A tile has ended since the last turn looked.
+    tile_ended: bool,
+    /// When this turn's pump began.
+    now: Instant,
+}
+
 pub struct Mover {
+    pub active: ActiveLinks,
+    /// The links whose peers must be pinged.
+    pub pings: Vec<u64>,
     channels: BTreeMap<u64, Channel>,
+    /// The channels that wait to be dropped.
+    closed: Vec<u64>,
     shared: MoverShared,
     ended: Vec<(JobId, Result<u64>)>,
-    /// The link that was served first in the last turn. Links take turns at scarce staging memory.
-    first: u64,
+    staging_retry: Instant,
 }
 
 impl Mover {
     pub fn new(copier: Box<dyn Copier>) -> Self {
-        let shared = MoverShared { copier, copying: HashMap::new(), jobs: 0, reports: Vec::new() };
-        Self { channels: BTreeMap::new(), shared, ended: Vec::new(), first: 0 }
+        let (now, (copying, jobs, reports, starved, tile_ended)) =
+            (Instant::now(), Default::default());
+        let schedules = Schedules::new(now);
+        let shared =
+            MoverShared { copier, copying, jobs, reports, schedules, starved, tile_ended, now };
+        let (active, pings, channels, closed, ended) = Default::default();
+        Self { active, pings, channels, closed, shared, ended, staging_retry: now }
     }
 
-    pub fn add(&mut self, channel: Channel) {
-        self.channels.insert(channel.link().id, channel);
+    pub fn add(&mut self, mut channel: Channel) {
+        let link = channel.link().id;
+        if !channel.wake_with(self.active.waker(link)) {
+            self.active.pin(link);
+        }
+        self.active.wake(link);
+        self.channels.insert(link, channel);
     }
 
     /// Fails a link's flows. Its channel stays until they have ended.
     pub fn close(&mut self, link: u64, error: &Error) {
-        self.with(link, |channel, _| channel.close(error));
+        self.with(link, |channel| channel.close(error));
+        self.closed.push(link);
     }
 
-    pub fn open(&mut self, flow: Flow, job: FlowSpec) {
-        self.with(flow.link.id, |channel, _| channel.open(flow, job));
+    pub fn open(&mut self, flow: Flow, job: FlowSpec, deadline: Option<Instant>) {
+        self.with(flow.link.id, |channel| channel.open(flow, job, deadline));
+    }
+
+    /// As [`Channel::limit`].
+    pub fn limit(&mut self, link: u64, attempt: Attempt, deadline: Instant) {
+        self.with(link, |channel| channel.limit(attempt, deadline));
     }
 
     pub fn start(&mut self, flow: Flow, operation: Operation) {
-        self.with(flow.link.id, |channel, _| channel.start(flow, operation));
+        self.with(flow.link.id, |channel| channel.start(flow, operation));
     }
 
     pub fn halt(&mut self, flow: Flow) {
-        self.with(flow.link.id, |channel, _| channel.halt(flow));
+        self.with(flow.link.id, |channel| channel.halt(flow));
     }
 
-    fn with(&mut self, link: u64, act: impl FnOnce(&mut Channel, &mut MoverShared)) {
+    /// Bytes have come from a link's peer.
+    pub fn heard(&mut self, link: u64) {
+        self.with(link, |channel| channel.stager.heard(Instant::now()));
+    }
+
+    fn with(&mut self, link: u64, act: impl FnOnce(&mut Channel)) {
         if let Some(channel) = self.channels.get_mut(&link) {
-            act(channel, &mut self.shared);
+            act(channel);
+            self.active.wake(link);
         }
     }
 
-    /// Does a bounded amount of work on every link, and lists those that have broken. Returns
-    /// whether there was any.
+    /// Does a bounded amount of work on every active link, and lists those that have broken.
+    /// Returns whether there was any.
     pub fn pump(&mut self, reports: &mut Vec<DriverEvent>, broken: &mut Vec<(u64, Error)>) -> bool {
+        self.shared.now = Instant::now();
+        self.active.collect_signals();
         let mut busy = self.collect_copies();
-        let later = self.channels.range(self.first + 1..).next();
-        let first = later.map_or(0, |(&link, _)| link);
-        for range in [first..u64::MAX, 0..first] {
-            for (&link, channel) in self.channels.range_mut(range) {
-                let pumped = channel.pump(&mut self.shared);
-                busy |= pumped.unwrap_or_else(|error| {
-                    broken.push((link, error));
-                    true
-                });
-            }
-        }
-        if busy {
-            self.first = first;
-        }
+        busy |= self.for_each_active(|channel, shared| {
+            channel.pump(shared).unwrap_or_else(|error| {
+                broken.push((channel.link().id, error));
+                true
+            })
+        });
+        let tile_ended = std::mem::take(&mut self.shared.tile_ended);
+        self.wake_starved(tile_ended);
+        busy |= self.serve();
+        busy |= self.for_each_active(Channel::send_outgoing);
+        busy |= tile_ended && self.shed();
         // A small copy on the host has ended already.
         busy |= self.collect_copies();
         reports.append(&mut self.shared.reports);
         busy
+    }
+
+    /// Keeps each link active for which `act` returns true, and returns whether any did.
+    fn for_each_active(
+        &mut self,
+        mut act: impl FnMut(&mut Channel, &mut MoverShared) -> bool,
+    ) -> bool {
+        let (mut busy, mut cursor) = (false, 0);
+        while let Some(link) = self.active.next(&mut cursor) {
+            if self.channels.get_mut(&link).is_some_and(|channel| act(channel, &mut self.shared)) {
+                self.active.wake(link);
+                busy = true;
+            }
+        }
+        busy
+    }
+
+    fn wake_starved(&mut self, tile_ended: bool) {
+        if self.shared.starved.is_empty() || !(tile_ended || self.staging_retry <= self.shared.now)
+        {
+            return;
+        }
+        self.staging_retry = self.shared.now + STAGING_RETRY;
+        let mut starved = std::mem::take(&mut self.shared.starved);
+        starved.retain(|link| {
+            let Some(channel) = self.channels.get(link).filter(|it| it.has_flows()) else {
+                return false;
+            };
+            if !channel.lacks_staging(&self.shared) {
+                self.active.wake(*link);
+            }
+            channel.stager.is_starved()
+        });
+        self.shared.starved = starved;
+    }
+
+    /// When the driver must take a turn although nothing has happened.
+    pub fn next_alarm(&self) -> Option<Instant> {
+        (!self.shared.starved.is_empty()).then_some(self.staging_retry)
     }
 
     /// Polls only once, so that the links refill the copier's queue before it runs dry.
@@ -90,6 +177,7 @@ impl Mover {
             let link = self.shared.copying.remove(&job);
             if let Some(channel) = link.and_then(|link| self.channels.get_mut(&link)) {
                 channel.step_ended(job, result, &mut self.shared);
+                self.active.wake(channel.link().id);
             }
         }
         busy
@@ -103,7 +191,21 @@ impl Mover {
     /// Drops the closed channels that have nothing left in flight, and with them their mappings.
     /// The core must have heard that their links are down, and all its outputs must have been run.
     pub fn reap(&mut self) {
-        self.channels.retain(|_, channel| !channel.is_spent());
+        self.closed.retain(|&link| match self.channels.get(&link) {
+            Some(channel) if !channel.is_spent() => true,
+            channel => {
+                channel.into_iter().for_each(|it| self.shared.schedules.of(it).forget(link));
+                self.channels.remove(&link);
+                self.active.remove(link);
+                false
+            }
+        });
+        self.active.end_turn();
+    }
+
+    /// Whether this rank is ctx on a link through which gen maps its pool.
+    pub fn is_mapped_by_peer(&self, link: u64) -> bool {
+        self.channels.get(&link).is_some_and(|it| it.side() == Side::Ctx && !it.link().streamed)
     }
 
     pub fn has(&self, link: u64) -> bool {

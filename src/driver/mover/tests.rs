@@ -1,6 +1,7 @@
 //! The mover over a carrier whose path has gone dead.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::{Channel, Mover};
 use crate::backend::host::HostCopier;
@@ -75,7 +76,7 @@ fn a_staged_chunk_that_outlives_its_request_ages_until_its_link_is_closed() -> R
 
     let mut mover = Mover::new(Box::new(HostCopier::new(std::task::Waker::noop().clone())));
     mover.add(channel);
-    mover.open(flow, job);
+    mover.open(flow, job, None);
     mover.start(flow, Operation { part: Part::ALL, send_tokens: 4, source: None });
     settle(&mut mover);
     assert_eq!(mover.age_strays(7), 0, "an open request has its own deadline");
@@ -84,11 +85,11 @@ fn a_staged_chunk_that_outlives_its_request_ages_until_its_link_is_closed() -> R
     settle(&mut mover);
     // The request has drained, so no drain timer will close the link.
     assert!(!mover.has_flows(7) && mover.stuck_links(flow.attempt).is_empty());
-    assert!(arena.take(1).is_none());
+    assert!(arena.take(1, Instant::now()).is_none());
     assert_eq!([mover.age_strays(7), mover.age_strays(7)], [1, 2]);
 
     mover.close(7, &error!(PeerLost, "too old"));
     settle(&mut mover);
-    assert!(mover.is_idle() && arena.take(256).is_some());
+    assert!(mover.is_idle() && arena.take(256, Instant::now()).is_some());
     Ok(())
 }

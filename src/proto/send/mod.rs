@@ -18,7 +18,7 @@ use super::{
 };
 use crate::error::error;
 use crate::limits::MAX_RECEIVES;
-use crate::{Cause, Error, Origin};
+use crate::{Cause, Error, Origin, wire};
 
 pub(super) fn revoke<R>(link: Link, attempt: Attempt, reason: Error) -> Output<R> {
     Output::ToGen(link, ToGen::Revoke { attempt, reason })
@@ -189,9 +189,7 @@ impl<R> Offering<R> {
                 self.claims.insert(place, Claim::new(name, &ask));
                 place
             });
-        let (ours, theirs) = (self.data.tokens, ask.want.tokens);
-        if theirs > ours || (theirs < ours && !ask.prefix) {
-            let error = error!(Incompatible, "tokens: ctx has {ours}, gen has {theirs}");
+        if let Err(error) = self.check_ask(link, &ask) {
             out.push(revoke(link, ask.attempt, error.clone()));
             return (self.fail_claims(|claim| claim.name == name, error, out), Effect::Applied);
         }
@@ -200,6 +198,16 @@ impl<R> Offering<R> {
         self.ready.iter().for_each(|part| asker.offer(part, &self.data, out));
         self.claims[place].add(asker);
         (Phase::Offering(self), Effect::Applied)
+    }
+
+    /// Fails if this send cannot give what is asked for.
+    fn check_ask(&self, link: Link, ask: &Ask) -> Result<(), Error> {
+        let (ours, theirs) = (self.data.tokens, ask.want.tokens);
+        if theirs > ours || (theirs < ours && !ask.prefix) {
+            return Err(error!(Incompatible, "tokens: ctx has {ours}, gen has {theirs}"));
+        }
+        let version = if ask.version_1 { 1 } else { wire::VERSION };
+        if link.streamed { Ok(()) } else { wire::check_tables(version, &self.data.tables) }
     }
 
     /// Why an ask is not served, if it is not (R8).

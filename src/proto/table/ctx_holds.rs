@@ -27,6 +27,11 @@ fn held_too_long() -> Error {
 }
 
 impl<R> Core<R> {
+    pub fn is_held(&self, send: Attempt) -> bool {
+        let phase = self.sessions.get(&send).map(|session| &session.phase);
+        matches!(phase, Some(Phase::Offering(state)) if state.is_held())
+    }
+
     pub(super) fn grant_hold(
         &mut self,
         link: Link,

@@ -52,12 +52,12 @@ impl Mock {
         self.write(&framed(&frame));
     }
 
-    /// The next frame that is no heartbeat.
+    /// The next frame that is neither a heartbeat nor advice.
     pub fn hear(&mut self) -> Frame {
         loop {
             match read_frame(&mut self.0).unwrap() {
                 Frame::Ping => self.say(Frame::Pong),
-                Frame::Pong => {}
+                Frame::Pong | Frame::Deadline { .. } => {}
                 frame => return frame,
             }
         }

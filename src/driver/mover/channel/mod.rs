@@ -1,32 +1,31 @@
-//! One link's flows. They take turns, a tile each, within a window of bytes in flight.
+//! One link's flows, and the operations that they run.
+
+mod stage;
+mod tiles;
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
+use std::task::Waker;
+use std::time::Instant;
 
-use super::chunk::{Chunk, ChunkStep};
+use self::stage::Stager;
+use super::MoverShared;
+use super::chunk::Chunk;
 use super::flow::{FlowAction, FlowState};
-use crate::backend::{Carrier, CarrierEvent, Copier, JobId, Label};
+use crate::backend::{Carrier, CarrierEvent, JobId, Label};
 use crate::driver::backends::{Transport, TransportKind};
 use crate::error::{ensure, error};
-use crate::layout::{Pairing, Tile};
+use crate::layout::Pairing;
+use crate::proto::schedule::LaneId;
 use crate::proto::{Attempt, Flow, FlowSpec, Input, Link, Operation, Side};
 use crate::shared::DriverEvent;
 use crate::{Error, Result, Shipment};
 
-/// The most chunks in flight on a link, however small.
-const MAX_CHUNKS: usize = 32;
-
-/// The most operations and tiles that a link deals with in one turn.
+/// The most operations that a link plans or ends in one turn.
 const TURN_BUDGET: usize = 256;
 
-/// What all channels share.
-pub struct MoverShared {
-    pub copier: Box<dyn Copier>,
-    /// The link of each job that the copier has.
-    pub copying: HashMap<JobId, u64>,
-    pub jobs: JobId,
-    pub reports: Vec<DriverEvent>,
-}
+/// The lane of every mapped link, since one copier serves them all. No link has this id.
+pub const COPIER_LANE: LaneId = 0;
 
 pub struct Channel {
     link: Link,
@@ -37,10 +36,8 @@ pub struct Channel {
     flows: HashMap<Flow, FlowState>,
     /// Flows that may have something to do.
     runnable: VecDeque<Flow>,
-    /// Flows with a tile that waits for room in the window or in staging.
-    blocked: VecDeque<Flow>,
     chunks: HashMap<JobId, Chunk>,
-    bytes_in_flight: u64,
+    pub stager: Stager,
     /// Chunks not yet given to the carrier. They go in order, since a socket cannot skip one.
     outgoing: VecDeque<JobId>,
     events: Vec<CarrierEvent>,
@@ -70,9 +67,8 @@ impl Channel {
             transport,
             flows: HashMap::new(),
             runnable: VecDeque::new(),
-            blocked: VecDeque::new(),
             chunks: HashMap::new(),
-            bytes_in_flight: 0,
+            stager: Stager::new(side),
             outgoing: VecDeque::new(),
             events: Vec::new(),
             closed: None,
@@ -81,6 +77,19 @@ impl Channel {
 
     pub fn link(&self) -> Link {
         self.link
+    }
+
+    pub fn side(&self) -> Side {
+        self.side
+    }
+
+    pub fn lane(&self) -> LaneId {
+        if self.link.streamed { self.link.id } else { COPIER_LANE }
+    }
+
+    /// Returns false if its carrier cannot wake it, and so must be polled in every turn.
+    pub fn wake_with(&mut self, waker: Waker) -> bool {
+        carrier(&mut self.transport).is_none_or(|carrier| carrier.wake_with(waker))
     }
 
     pub fn has_flows(&self) -> bool {
@@ -112,8 +121,16 @@ impl Channel {
         })
     }
 
-    pub fn open(&mut self, key: Flow, job: FlowSpec) {
-        self.flows.insert(key, FlowState::new(job, self.closed.clone()));
+    pub fn open(&mut self, key: Flow, job: FlowSpec, deadline: Option<Instant>) {
+        self.flows.insert(key, FlowState::new(job, deadline, self.closed.clone()));
+    }
+
+    /// Takes ctx's deadline for a receive's flow, if that is the earlier.
+    pub fn limit(&mut self, attempt: Attempt, deadline: Instant) {
+        let key = Flow::of_receive(attempt, self.link);
+        if let Some(flow) = self.flows.get_mut(&key).filter(|_| self.side == Side::Gen) {
+            flow.deadline = Some(flow.deadline.map_or(deadline, |own| own.min(deadline)));
+        }
     }
 
     pub fn start(&mut self, key: Flow, operation: Operation) {
@@ -149,7 +166,7 @@ impl Channel {
     }
 
     /// Starts nothing more for a flow, and disowns each chunk that can be kept off its blocks.
-    fn fail(&mut self, key: Flow, error: &Error) {
+    pub fn fail(&mut self, key: Flow, error: &Error) {
         let Some(flow) = self.flows.get_mut(&key) else { return };
         flow.fail(error);
         for (&job, chunk) in self.chunks.iter_mut().filter(|(_, it)| it.owner == Some(key)) {
@@ -173,20 +190,16 @@ impl Channel {
         }
     }
 
-    /// Returns whether anything happened. After an error the link must be closed.
+    /// Hears the carrier and runs the flows up to their next tiles. Returns whether anything
+    /// happened. After an error the link must be closed.
     pub fn pump(&mut self, shared: &mut MoverShared) -> Result<bool> {
         let heard = self.hear_carrier(shared);
-        let mut busy = false;
+        let busy = !self.runnable.is_empty();
         for _ in 0..TURN_BUDGET {
-            if let Some(key) = self.runnable.pop_front() {
-                self.flows.entry(key).and_modify(|flow| flow.runnable = false);
-                self.advance(key, shared);
-            } else if !self.start_blocked(shared) {
-                break;
-            }
-            busy = true;
+            let Some(key) = self.runnable.pop_front() else { break };
+            self.flows.entry(key).and_modify(|flow| flow.runnable = false);
+            self.advance(key, shared);
         }
-        busy |= self.send_outgoing(shared);
         Ok(heard? || busy)
     }
 
@@ -228,23 +241,23 @@ impl Channel {
         Ok(())
     }
 
-    /// Ends a flow's operation if it can, or else queues the flow's next tile.
+    /// Runs a flow's next action, and tells the schedule what the flow has left.
     fn advance(&mut self, key: Flow, shared: &mut MoverShared) {
+        self.act(key, shared);
+        let needs_arrival = self.side == Side::Gen && self.link.streamed;
+        let demand = self.flows.get_mut(&key).and_then(|flow| flow.demand(needs_arrival));
+        shared.schedules.of(self).set(key, self.lane(), demand, shared.now);
+    }
+
+    /// Ends a flow's operation if it can, or else cuts the flow's next tile.
+    fn act(&mut self, key: Flow, shared: &mut MoverShared) {
         let Some(flow) = self.flows.get_mut(&key) else { return };
         let has_steps = self.side == Side::Gen || self.link.streamed || self.transport.checksums;
         let tile_bytes = has_steps.then_some(self.transport.tile_bytes);
         match flow.next(&self.pairing, self.side, self.link.streamed, tile_bytes) {
             FlowAction::Nothing if flow.is_over() => drop(self.flows.remove(&key)),
             FlowAction::Nothing => {}
-            FlowAction::Tile(tile) => {
-                flow.put_back = Some(tile);
-                let awaits_peer = self.side == Side::Gen
-                    && self.link.streamed
-                    && !flow.arrivals.contains_key(&flow.next_chunk);
-                if !awaits_peer && !std::mem::replace(&mut flow.blocked, true) {
-                    self.blocked.push_back(key);
-                }
-            }
+            FlowAction::Tile(tile) => flow.next_tile = Some(tile),
             FlowAction::Ended { index, result, last } => {
                 let (whole, bytes) = (last && result.is_ok(), flow.bytes);
                 if let Some(backend) = self.transport.backend.filter(|_| whole && bytes > 0) {
@@ -261,116 +274,6 @@ impl Channel {
                     self.wake(key);
                 }
             }
-        }
-    }
-
-    /// Starts the tile that has waited longest. Returns false if there is none, or no room.
-    fn start_blocked(&mut self, shared: &mut MoverShared) -> bool {
-        let has_room =
-            self.chunks.len() < MAX_CHUNKS && self.bytes_in_flight < self.transport.window();
-        let Some(&key) = self.blocked.front().filter(|_| has_room) else { return false };
-        let flow = self.flows.get_mut(&key).filter(|flow| !flow.has_failed());
-        if let Some(tile) = flow.and_then(|flow| flow.put_back.take())
-            && !self.launch(key, tile, shared)
-        {
-            return false;
-        }
-        self.blocked.pop_front();
-        self.flows.entry(key).and_modify(|flow| flow.blocked = false);
-        self.wake(key);
-        true
-    }
-
-    /// Returns false if the tile must wait for staging memory.
-    fn launch(&mut self, key: Flow, tile: Tile, shared: &mut MoverShared) -> bool {
-        let Some(flow) = self.flows.get_mut(&key) else { return true };
-        let label = Label { attempt: key.label, index: flow.next_chunk };
-        if flow.arrivals.get(&label.index).is_some_and(|&bytes| bytes != tile.bytes()) {
-            self.fail(key, &error!(Protocol, "a chunk's size is not the plan's"));
-            return true;
-        }
-        let chunk = match Chunk::new(key, label, tile, self.side, &self.transport) {
-            Ok(chunk) => chunk,
-            Err(tile) => {
-                flow.put_back = Some(tile);
-                return false;
-            }
-        };
-        flow.arrivals.remove(&label.index);
-        flow.next_chunk += 1;
-        flow.chunks += 1;
-        shared.jobs += 1;
-        self.bytes_in_flight += chunk.bytes;
-        self.chunks.insert(shared.jobs, chunk);
-        if self.side == Side::Ctx && self.link.streamed {
-            self.outgoing.push_back(shared.jobs);
-        }
-        self.run_next_step(shared.jobs, shared);
-        true
-    }
-
-    fn run_next_step(&mut self, job: JobId, shared: &mut MoverShared) {
-        let Some(chunk) = self.chunks.get_mut(&job) else { return };
-        match chunk.next_step() {
-            None => self.retire(job),
-            Some(ChunkStep::Send) => {}
-            Some(ChunkStep::Receive) => {
-                chunk.begin_step();
-                let Some(carrier) = carrier(&mut self.transport) else { return };
-                // SAFETY: the pieces are the chunk's staging memory, or wanted bytes of blocks that
-                // the core holds until this chunk's operation ends, and that no other tile covers.
-                unsafe { carrier.accept(job, chunk.label, chunk.pieces()) };
-            }
-            Some(ChunkStep::Run(task)) => {
-                chunk.begin_step();
-                // SAFETY: the plan keeps the tile inside the pool and the channel's mapping. The
-                // chunk keeps the channel, its staging memory and its operation alive.
-                match unsafe { shared.copier.start(job, task, &chunk.tile) } {
-                    Ok(()) => drop(shared.copying.insert(job, self.link.id)),
-                    Err(error) => self.step_ended(job, Err(error), shared),
-                }
-            }
-        }
-    }
-
-    fn send_outgoing(&mut self, shared: &mut MoverShared) -> bool {
-        let waiting = self.outgoing.len();
-        while let Some(&job) = self.outgoing.front() {
-            match self.chunks.get_mut(&job) {
-                Some(chunk) if chunk.running.is_some() => break,
-                Some(chunk) if chunk.next_step() == Some(ChunkStep::Send) => {
-                    chunk.begin_step();
-                    let Some(carrier) = carrier(&mut self.transport) else { break };
-                    // SAFETY: the pieces are the chunk's staging memory, or blocks that the core
-                    // holds until this chunk's operation ends.
-                    unsafe { carrier.send(job, chunk.label, chunk.pieces()) };
-                }
-                _ => self.run_next_step(job, shared),
-            }
-            self.outgoing.pop_front();
-        }
-        self.outgoing.len() < waiting
-    }
-
-    pub fn step_ended(&mut self, job: JobId, result: Result<u64>, shared: &mut MoverShared) {
-        let Some(chunk) = self.chunks.get_mut(&job) else { return };
-        chunk.running = None;
-        match (chunk.owner, result) {
-            (Some(key), Ok(digest)) => {
-                self.flows.entry(key).and_modify(|flow| flow.add_digest(digest));
-            }
-            (Some(key), Err(error)) => self.fail(key, &error),
-            (None, _) => {}
-        }
-        self.run_next_step(job, shared);
-    }
-
-    fn retire(&mut self, job: JobId) {
-        let Some(chunk) = self.chunks.remove(&job) else { return };
-        self.bytes_in_flight -= chunk.bytes;
-        if let Some(key) = chunk.owner {
-            self.flows.entry(key).and_modify(|flow| flow.chunks -= 1);
-            self.wake(key);
         }
     }
 }

@@ -1,0 +1,67 @@
+//! The links that may have work, so that a turn costs nothing for the others.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::task::{Wake, Waker};
+
+/// A link that is woken takes part in the rest of this turn and in all of the next.
+#[derive(Default)]
+pub struct ActiveLinks {
+    /// The last turn in which each was woken.
+    links: BTreeMap<u64, u64>,
+    turn: u64,
+    /// The links that their carriers have woken.
+    signalled: Arc<Mutex<Vec<u64>>>,
+}
+
+struct LinkWaker(u64, Arc<Mutex<Vec<u64>>>);
+
+impl Wake for LinkWaker {
+    fn wake(self: Arc<Self>) {
+        self.wake_by_ref();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        self.1.lock().unwrap_or_else(PoisonError::into_inner).push(self.0);
+    }
+}
+
+impl ActiveLinks {
+    pub fn wake(&mut self, link: u64) {
+        let last = self.links.entry(link).or_default();
+        *last = self.turn.max(*last);
+    }
+
+    /// Keeps a link in every turn, until it is removed.
+    pub fn pin(&mut self, link: u64) {
+        self.links.insert(link, u64::MAX);
+    }
+
+    pub fn remove(&mut self, link: u64) {
+        self.links.remove(&link);
+    }
+
+    /// For a carrier. It does not wake the driver.
+    pub fn waker(&self, link: u64) -> Waker {
+        Arc::new(LinkWaker(link, self.signalled.clone())).into()
+    }
+
+    pub fn collect_signals(&mut self) {
+        let mut signalled = self.signalled.lock().unwrap_or_else(PoisonError::into_inner);
+        let links = std::mem::take(&mut *signalled);
+        drop(signalled);
+        links.into_iter().for_each(|link| self.wake(link));
+    }
+
+    /// The first active link from `cursor` on, which then moves past it. So a walk may wake links.
+    pub fn next(&self, cursor: &mut u64) -> Option<u64> {
+        let (&link, _) = self.links.range(*cursor..).next()?;
+        *cursor = link + 1;
+        Some(link)
+    }
+
+    pub fn end_turn(&mut self) {
+        self.links.retain(|_, last| *last >= self.turn);
+        self.turn += 1;
+    }
+}
