@@ -5,7 +5,7 @@ use std::time::Instant;
 use super::channel::COPIER_LANE;
 use super::{Channel, Mover};
 use crate::proto::Side;
-use crate::proto::schedule::{Schedule, Turn};
+use crate::proto::schedule::{Chooser, Schedule, Turn};
 
 /// The most tiles that a schedule starts in one turn.
 const TILES_PER_TURN: usize = 256;
@@ -33,7 +33,9 @@ fn place(channel: &Channel) -> usize {
 
 impl Schedules {
     pub fn new(now: Instant) -> Self {
-        let all = std::array::from_fn(|place| Schedule::new(place == CTX_STREAMED, now));
+        let chooser =
+            |place| if place == GEN_STREAMED { Chooser::Peers } else { Chooser::ThisRank };
+        let all = std::array::from_fn(|place| Schedule::new(chooser(place), now));
         Self { all, turns: Default::default() }
     }
 

@@ -67,14 +67,22 @@ pub struct InFlightTiles {
     pub bytes: u64,
 }
 
+/// Who chooses the order in which a schedule's flows move.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Chooser {
+    /// This rank, which may keep a lane waiting that has room.
+    ThisRank,
+    /// Each lane's peer. A chunk that gen left waiting would block its socket.
+    Peers,
+}
+
 #[derive(Debug)]
 pub struct Schedule {
     flows: BTreeMap<Flow, Queued>,
     lanes: BTreeMap<LaneId, Lane>,
     /// Measures all lanes together.
     meter: Meter,
-    /// Whether this rank may keep a lane waiting that has room.
-    orders_lanes: bool,
+    chooser: Chooser,
     next_review: Instant,
     /// The one new lane that a review lets through a crowd, until its own rate is known.
     probe: Option<LaneId>,
@@ -100,10 +108,9 @@ pub struct Turn {
 }
 
 impl Schedule {
-    /// Gen does not order its streamed lanes: a chunk that it leaves waiting blocks its socket.
-    pub fn new(orders_lanes: bool, now: Instant) -> Self {
+    pub fn new(chooser: Chooser, now: Instant) -> Self {
         let (flows, lanes, probe) = Default::default();
-        Self { flows, lanes, meter: Meter::new(now), orders_lanes, next_review: now, probe }
+        Self { flows, lanes, meter: Meter::new(now), chooser, next_review: now, probe }
     }
 
     /// Queues a flow, changes its demand, or takes it out if it has nothing left.
@@ -210,7 +217,7 @@ impl Schedule {
     /// is the bottleneck, requests end one after another across links too.
     pub fn refused(&self, turn: &mut Turn) {
         let full = turn.open.swap_remove(turn.picked);
-        if self.orders_lanes && turn.budget == 0 {
+        if self.chooser == Chooser::ThisRank && turn.budget == 0 {
             let passes = |it: &Candidates| it.smallest < full.smallest;
             turn.open.retain(|it| it.oldest.attempt <= full.oldest.attempt || passes(it));
         }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
 use super::meter::Meter;
-use super::{LaneId, Queued, Schedule};
+use super::{Chooser, LaneId, Queued, Schedule};
 use crate::Error;
 use crate::error::error;
 use crate::proto::Flow;
@@ -18,6 +18,10 @@ const REVIEW_INTERVAL_PER_FLOW: Duration = Duration::from_micros(10);
 const WINDOWS_PER_PATIENCE: u32 = 16;
 const SHORTEST_WINDOW: Duration = Duration::from_millis(20);
 const LONGEST_WINDOW: Duration = Duration::from_secs(1);
+
+/// Where peers choose the order, windows are this much longer, so that the peers shed first. The two
+/// ends may number the same requests differently, and would then each shed what the other has kept.
+const DEFERENCE: u32 = 2;
 
 /// A lane that has moved nothing for this many windows has stalled, and has no rate to go by.
 const STALLED_WINDOWS: u32 = 2;
@@ -206,20 +210,21 @@ impl Schedule {
                 *longest = queued;
             }
         }
+        let stretch = if self.chooser == Chooser::Peers { DEFERENCE } else { 1 };
         let mut lanes = BTreeMap::new();
         longest_waiting.retain(|&id, queued| {
             let Some(lane) = self.lanes.get_mut(&id) else { return false };
             let held_back = lane.in_flight.count == 0 && !lane.by_age.is_empty() && !is_stuck(id);
             let moves = now < lane.meter.last_tile() + queued.window() * STALLED_WINDOWS;
             if moves || held_back {
-                lane.meter.roll(queued.window(), queued.since);
+                lane.meter.roll(queued.window() * stretch, queued.since);
                 let (rate, overloaded_at) = (lane.meter.rate(), lane.meter.shed_at);
                 lanes.insert(id, Survey { rate, overloaded_at, held_back, kept: 0 });
             }
             moves || held_back
         });
         if let Some(queued) = longest_waiting.values().min_by_key(|queued| queued.since) {
-            self.meter.roll(queued.window(), queued.since);
+            self.meter.roll(queued.window() * stretch, queued.since);
         }
         lanes
     }

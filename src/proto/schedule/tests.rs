@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use super::{Demand, LaneId, Schedule, Turn};
+use super::{Chooser, Demand, LaneId, Schedule, Turn};
 use crate::Cause;
 use crate::proto::{Attempt, Flow, Link};
 
@@ -48,6 +48,8 @@ const SHARED: Network = |_, _, busy| CAPACITY / busy;
 
 struct Simulation {
     schedule: Schedule,
+    /// Gen's schedule for the same flows, and gen's number for each request.
+    receiver: Option<(Schedule, Vec<usize>)>,
     requests: Vec<Request>,
     /// Each lane's tiles: the request, the tile's bytes, and how many of them have moved.
     wires: BTreeMap<LaneId, VecDeque<(usize, u64, u64)>>,
@@ -65,7 +67,28 @@ impl Simulation {
         let deadline = Some(self.epoch + STEP * (arrives + PATIENCE));
         let ready = unstarted > 0;
         let demand = (fate.is_none() && left > 0).then_some(Demand { left, ready, deadline });
-        self.schedule.set(flow(index, lane), lane, demand, self.now());
+        let now = self.now();
+        self.schedule.set(flow(index, lane), lane, demand, now);
+        if let Some((schedule, numbers)) = &mut self.receiver {
+            let demand = demand.map(|it| Demand { ready: false, ..it });
+            schedule.set(flow(numbers[index], lane), lane, demand, now);
+        }
+    }
+
+    /// The requests that either end sheds now.
+    fn review(&mut self) -> Vec<usize> {
+        let now = self.now();
+        let shed_by = |schedule: &mut Schedule| {
+            schedule.review(now, |_| false).into_iter().map(|(flow, error)| {
+                assert_eq!(error.cause(), Cause::Overloaded);
+                flow.attempt.0 as usize
+            })
+        };
+        let mut shed: Vec<_> = shed_by(&mut self.schedule).collect();
+        if let Some((schedule, numbers)) = &mut self.receiver {
+            shed.extend(shed_by(schedule).flat_map(|own| numbers.iter().position(|&it| it == own)));
+        }
+        shed
     }
 
     fn end(&mut self, index: usize, fate: Fate) {
@@ -112,6 +135,10 @@ impl Simulation {
                 request.unmoved -= *bytes;
                 moved_by.push(*index);
                 self.schedule.tile_ended(lane, *bytes, live, now);
+                if let Some((schedule, _)) = &mut self.receiver {
+                    schedule.tile_began(lane, *bytes);
+                    schedule.tile_ended(lane, *bytes, live, now);
+                }
                 wire.pop_front();
             }
         }
@@ -126,9 +153,19 @@ impl Simulation {
 
 /// Runs requests, which are in order of arrival, to their ends.
 fn simulate(requests: Vec<Request>, network: Network) -> Vec<Request> {
+    simulate_with_gen(requests, network, None)
+}
+
+/// Given its `numbers` for the requests, one gen rank receives them all and sheds too.
+fn simulate_with_gen(
+    requests: Vec<Request>,
+    network: Network,
+    numbers: Option<Vec<usize>>,
+) -> Vec<Request> {
     let (epoch, wires) = (Instant::now(), requests.iter().map(|it| (it.lane, [].into())).collect());
-    let schedule = Schedule::new(true, epoch);
-    let mut world = Simulation { schedule, requests, wires, epoch, step: 0 };
+    let schedule = Schedule::new(Chooser::ThisRank, epoch);
+    let receiver = numbers.map(|numbers| (Schedule::new(Chooser::Peers, epoch), numbers));
+    let mut world = Simulation { schedule, receiver, requests, wires, epoch, step: 0 };
     let (mut arrived, mut expired) = (0, 0);
     while expired < world.requests.len() {
         while world.requests.get(arrived).is_some_and(|it| it.arrives <= world.step) {
@@ -136,9 +173,8 @@ fn simulate(requests: Vec<Request>, network: Network) -> Vec<Request> {
             arrived += 1;
         }
         while world.turn() {}
-        for (flow, error) in world.schedule.review(world.now(), |_| false) {
-            assert_eq!(error.cause(), Cause::Overloaded);
-            world.end(flow.attempt.0 as usize, Fate::Shed);
+        for index in world.review() {
+            world.end(index, Fate::Shed);
         }
         world.step += 1;
         world.carry(network);
@@ -227,6 +263,17 @@ fn of_a_burst_that_does_not_fit_the_oldest_complete() {
 }
 
 #[test]
+fn ends_that_number_a_burst_differently_do_not_shed_all_of_it() {
+    for step in [1, 27, 63] {
+        let numbers = (0..64).map(|index| index * step % 64).collect();
+        let ended = simulate_with_gen(vec![request(0, 4 * MIB, 0); 64], SHARED, Some(numbers));
+        let completed = latencies(&ended, Fate::Completed).len();
+        println!("numbered in steps of {step}: {completed} completed");
+        assert!(completed >= 21);
+    }
+}
+
+#[test]
 fn a_small_request_waits_for_one_window_behind_any_number_of_large_ones() {
     let mut requests = vec![request(0, 8 * MIB, 0); 8];
     requests.push(request(0, TILE, 100));
@@ -270,7 +317,7 @@ fn slow_and_stalled_lanes_cost_a_fast_one_nothing() {
 #[test]
 fn a_turn_that_has_done_its_share_keeps_younger_lanes_waiting() {
     let now = Instant::now();
-    let mut schedule = Schedule::new(true, now);
+    let mut schedule = Schedule::new(Chooser::ThisRank, now);
     let mut turn = Turn::default();
     // Request 1 has flows on two links.
     for (index, lane) in [(1, 7), (1, 8), (2, 9)] {
