@@ -99,7 +99,8 @@ impl Streaming {
     ///
     /// Such a send begins with tables for its whole length, with `None` where a block is still to
     /// come. `blocks` may be for fewer tokens and may repeat earlier entries. Add a block before
-    /// marking its tokens ready, or the request fails as a [`Gap`](crate::Cause::Gap).
+    /// marking its tokens ready: a mark vouches for a block that comes later too, and a copy that
+    /// finds none fails the request as a [`Gap`](crate::Cause::Gap).
     ///
     /// # Errors
     /// [`InvalidInput`](crate::Cause::InvalidInput) if the blocks are another pool's, are for more
