@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use kvferry::{
     Backend, Cause, Element, Filled, Geometry, Order, Paging, ReceiveRequest, Received, Receiving,
-    Role, SendRequest, Sending, State,
+    Role, SendRequest, Sending, State, Wait,
 };
 
 #[path = "../tests/support/mod.rs"]
@@ -29,6 +29,8 @@ const PROMPTS: usize = 7;
 /// The requests that gen's pool holds.
 const ROOM: u32 = 1024;
 const BURST: usize = 64;
+/// A burst's requests must all fit in their deadline.
+const BURST_DEADLINE: Duration = Duration::from_secs(60);
 
 /// One rank's share of a prompt, with its keys and values.
 type Prompt = (Filled, [Vec<u8>; 2]);
@@ -66,13 +68,13 @@ fn millis(since: Instant) -> f64 {
 }
 
 impl Fleet {
-    fn new(backend: Backend, ranks: u32) -> Outcome<Self> {
+    fn new(backend: Backend, ranks: u32, deadline: Duration) -> Outcome<Self> {
         let storage = if backend == Backend::Cuda { Storage::Cuda } else { Storage::Host };
         let spec = Spec::new(&Geometry::attention(1, HEADS, 1, Element::Bf16))
             .shape(ranks, 1)
             .storage(storage)
             .over(backend)
-            .with(|config| (config.kv_transfer_timeout, config.gpu_share) = (DEADLINE, 0.01));
+            .with(|config| (config.kv_transfer_timeout, config.gpu_share) = (deadline, 0.01));
         let start = |requests: u32, order| {
             let paging = Paging::new(requests * TOKENS / BLOCK, BLOCK).with_order(order);
             spec.clone().paging(paging).start_builtin()
@@ -111,12 +113,22 @@ impl Fleet {
         Ok(Open { prompt, began, sends, receives })
     }
 
+    /// An engine's step. A team's requests end in its polls.
+    fn step(&self, pause: Duration) {
+        std::thread::sleep(pause);
+        self.ctx.each(|rank| rank.check_context_transfer_status(Wait::NONE));
+        self.decode.each(|rank| rank.check_gen_transfer_status(Wait::NONE));
+    }
+
     fn begin_next(&mut self) -> Outcome<Open> {
         self.begin(self.requests as usize % PROMPTS)
     }
 
     /// Checks every byte of a request that has completed, and returns the cause of one that has not.
     fn end(&self, open: Open) -> Outcome<Option<Cause>> {
+        while !open.has_ended() {
+            self.step(Duration::from_millis(1));
+        }
         let mut cause = None;
         for (receive, (_, [keys, values])) in
             open.receives.into_iter().zip(&self.prompts[open.prompt])
@@ -148,7 +160,7 @@ impl Fleet {
                 open.push(self.begin_next()?);
                 begun += 1;
             }
-            std::thread::sleep(Duration::from_millis(2));
+            self.step(Duration::from_millis(2));
             for request in open.extract_if(.., |it| it.has_ended()) {
                 let after = millis(request.began);
                 match self.end(request)? {
@@ -178,7 +190,7 @@ impl Fleet {
         let open = (0..BURST).map(|_| self.begin_next()).collect::<Outcome<Vec<_>>>()?;
         let mut ends = Vec::new();
         while ends.len() < BURST {
-            std::thread::sleep(Duration::from_micros(500));
+            self.step(Duration::from_millis(1));
             ends.resize(open.iter().filter(|it| it.has_ended()).count(), millis(start));
         }
         open.into_iter().try_for_each(|request| support::check(self.end(request)?.is_none()))?;
@@ -190,7 +202,7 @@ impl Fleet {
         let mut open = (0..16).map(|_| self.begin_next()).collect::<Outcome<Vec<_>>>()?;
         std::thread::sleep(Duration::from_millis(5));
         let small = self.begin(PROMPTS)?;
-        small.receives[0].wait_timeout(DEADLINE);
+        ranks::together(&small.receives, |receive| receive.wait_timeout(DEADLINE));
         let took = millis(small.began);
         open.push(small);
         open.into_iter().try_for_each(|request| support::check(self.end(request)?.is_none()))?;
@@ -222,7 +234,7 @@ fn main() -> Outcome {
     );
     println!("{}|", "|---".repeat(9));
     for (backend, ranks) in backends.into_iter().flat_map(|it| [(it, 1), (it, 2)]) {
-        let mut fleet = Fleet::new(backend, ranks)?;
+        let mut fleet = Fleet::new(backend, ranks, DEADLINE)?;
         let mut before = fleet.capacity()?;
         for load in [1.3, 2.0, 5.0] {
             let window = 4 * DEADLINE;
@@ -239,6 +251,8 @@ fn main() -> Outcome {
             );
             before = after;
         }
+        drop(fleet);
+        let mut fleet = Fleet::new(backend, ranks, BURST_DEADLINE)?;
         let mean = 100.0 * median_of(3, || fleet.burst())?;
         let small = median_of(9, || fleet.small_behind_large())?;
         bursts += &format!("\n| `{backend}` | {ranks} | {mean:.0}% | {small:.1} |");
