@@ -169,6 +169,8 @@ impl Channel {
     pub fn fail(&mut self, key: Flow, error: &Error) {
         let Some(flow) = self.flows.get_mut(&key) else { return };
         flow.fail(error);
+        // The chunk that found no memory may have been this flow's.
+        self.stager.stop_waiting();
         for (&job, chunk) in self.chunks.iter_mut().filter(|(_, it)| it.owner == Some(key)) {
             chunk.skip_the_rest();
             let let_go = chunk.is_with_carrier()

@@ -69,7 +69,7 @@ impl Stager {
         self.wanted.is_some()
     }
 
-    pub fn started(&mut self) {
+    pub fn stop_waiting(&mut self) {
         self.wanted = None;
     }
 

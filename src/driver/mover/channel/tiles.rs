@@ -62,7 +62,7 @@ impl Channel {
                 return None;
             }
         };
-        self.stager.started();
+        self.stager.stop_waiting();
         flow.tile_started();
         shared.jobs += 1;
         self.chunks.insert(shared.jobs, chunk);
