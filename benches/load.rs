@@ -23,7 +23,7 @@ const DEADLINE: Duration = Duration::from_secs(1);
 const HEADS: u32 = 1024;
 /// A token is 4 KiB, so a request is 2 MiB.
 const TOKENS: u32 = 512;
-const BLOCK: u32 = 16;
+const SMALL_TOKENS: u32 = 16;
 /// Requests take turns at these, so that an earlier one seldom leaves the right bytes behind.
 const PROMPTS: usize = 7;
 /// The requests that gen's pool holds.
@@ -38,7 +38,7 @@ type Prompt = (Filled, [Vec<u8>; 2]);
 struct Fleet {
     ctx: Team,
     decode: Team,
-    /// For each rank. The last is one block long.
+    /// For each rank. The last is the small one.
     prompts: Vec<Vec<Prompt>>,
     requests: u64,
 }
@@ -76,12 +76,12 @@ impl Fleet {
             .over(backend)
             .with(|config| (config.kv_transfer_timeout, config.gpu_share) = (deadline, 0.01));
         let start = |requests: u32, order| {
-            let paging = Paging::new(requests * TOKENS / BLOCK, BLOCK).with_order(order);
+            let paging = Paging::new(requests, TOKENS).with_order(order);
             spec.clone().paging(paging).start_builtin()
         };
-        let (ctx, decode) = (start(PROMPTS as u32 + 1, Order::Hnd), start(ROOM, Order::Nhd));
+        let (ctx, decode) = (start(PROMPTS as u32 + 1, Order::Nhd), start(ROOM, Order::Hnd));
         let mut prompts = Vec::new();
-        for tokens in [TOKENS; PROMPTS].into_iter().chain([BLOCK]) {
+        for tokens in [TOKENS; PROMPTS].into_iter().chain([SMALL_TOKENS]) {
             let prompt = |rank: &ranks::Rank| -> Outcome<Prompt> {
                 let mut lease = rank.pool().allocate(tokens)?;
                 let mut halves = [(); 2].map(|()| vec![0; (tokens * HEADS * 2 / ranks) as usize]);
@@ -177,10 +177,10 @@ impl Fleet {
         Ok(tally)
     }
 
-    /// Requests a second, with 16 always open.
+    /// Requests a second, with 64 always open.
     fn capacity(&mut self) -> Outcome<f64> {
         let window = 2 * DEADLINE;
-        let tally = self.run([DEADLINE / 4, window], |_, open, _| open < 16)?;
+        let tally = self.run([DEADLINE / 4, window], |_, open, _| open < 64)?;
         Ok(tally.completed.len() as f64 / window.as_secs_f64())
     }
 
@@ -197,7 +197,7 @@ impl Fleet {
         Ok(ends.iter().sum::<f64>() / BURST as f64 / ends[BURST - 1])
     }
 
-    /// Returns the milliseconds that one block takes behind 16 requests.
+    /// Returns the milliseconds that a small request takes behind 16 others.
     fn small_behind_large(&mut self) -> Outcome<f64> {
         let mut open = (0..16).map(|_| self.begin_next()).collect::<Outcome<Vec<_>>>()?;
         std::thread::sleep(Duration::from_millis(5));
@@ -228,7 +228,7 @@ fn main() -> Outcome {
     if backends.is_empty() {
         backends = vec![Backend::Tcp, Backend::Shm];
     }
-    let mut bursts = "| Back end | Ranks a side | Mean end in a burst | One block behind 16 requests, ms |\n|---|---|---|---|".to_owned();
+    let mut bursts = "| Back end | Ranks a side | Mean end in a burst | 64 KiB behind 16 requests, ms |\n|---|---|---|---|".to_owned();
     println!(
         "| Back end | Ranks a side | Capacity, requests a second | Load | Completed, of capacity | p50, ms | p99, ms | Failures' p50, ms | Timed out |"
     );
