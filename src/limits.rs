@@ -26,6 +26,8 @@ pub const MAX_MODEL_BYTES: usize = 512;
 pub const MAX_RECEIVERS: u32 = 1024;
 /// Receives of one send that are under way or have failed. Further ones are refused as busy.
 pub const MAX_RECEIVES: usize = 4096;
+/// Ctx teams that one [ticket](crate::Ticket::any_of) may name.
+pub const MAX_CANDIDATES: usize = 1024;
 /// Bytes in a frame from an authenticated peer, unless its layout allows longer block tables.
 pub const MAX_FRAME_BYTES: usize = 32 << 20;
 /// Bytes in a frame before authentication.

@@ -74,7 +74,9 @@ impl Dice<'_> {
 
     pub fn ticket(&mut self) -> Ticket {
         let epoch = self.epoch().map(|it| format!("/{:x}.{}", it.instance, it.stamp));
-        let text = format!("ctx:1/{}{}", self.id(), epoch.unwrap_or_default());
+        let id = self.id();
+        let second = self.maybe(|_| format!(",ctx:2/{id}")).unwrap_or_default();
+        let text = format!("ctx:1/{id}{}{second}", epoch.unwrap_or_default());
         text.parse().expect("this is a ticket's syntax")
     }
 

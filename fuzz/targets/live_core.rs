@@ -88,9 +88,14 @@ fn tables(blocks: u32) -> Arc<Tables> {
     Arc::new(vec![(0..8).map(|at| (at < blocks).then_some(at)).collect()])
 }
 
+/// Whether a link is its side's last, which has a version 1 gen or a second ctx team.
+fn is_last(link: Link) -> bool {
+    link.id as usize % LINKS == LINKS - 1
+}
+
 /// The wire version of the gen rank on a link.
 fn gen_version(link: Link) -> u16 {
-    if link.id % LINKS as u64 == 2 { 1 } else { 2 }
+    if is_last(link) { 1 } else { 2 }
 }
 
 impl Rank {
@@ -135,8 +140,12 @@ impl Rank {
             1 => Input::Ready { attempt: dice.attempt(), part: dice.part(), aux: dice.aux() },
             2 => Input::Writable(dice.attempt()),
             3 => {
-                let links = to_ctx[..dice.within(0..=LINKS as u32) as usize].to_vec();
-                let team = CtxTeam { instance: 0, version: self.ctx_version, links };
+                // The last link leads to a second team.
+                let instance = u64::from(dice.any::<bool>());
+                let (first, second) = to_ctx.split_at(LINKS - 1);
+                let links = [first, second][instance as usize];
+                let links = links[..links.len() - usize::from(dice.rarely())].to_vec();
+                let team = CtxTeam { instance, version: self.ctx_version, links };
                 Input::Located { attempt: dice.attempt(), team }
             }
             4 => return self.hear(dice.pick(&to_gen), Frame::ToCtx(ToCtx::Ask(dice.ask()))),
@@ -180,7 +189,7 @@ impl Rank {
             let want = Arc::new(Want { tokens: SEND_TOKENS, ranges: Vec::new() });
             Direction::Receive { ticket: dice.ticket(), want, prefix: dice.any() }
         } else {
-            Direction::Send { tokens: SEND_TOKENS, receivers }
+            Direction::Send { tokens: SEND_TOKENS, receivers, restarts_deadline: dice.any() }
         };
         let awaits = dice.any();
         let submission = Submission { id: dice.id(), tables: tables(1), awaits, direction };
@@ -339,7 +348,7 @@ impl Rank {
                 }
                 Output::Halt(flow) => self.engine(flow).halted = true,
                 Output::Arm(timer) => {
-                    // A send's deadline starts again after its holds. Any other is a new request's.
+                    // A send's deadline starts again after its holds or asks. Any other is a new request's.
                     if let Timer::Deadline(attempt) = timer
                         && self.open.insert(attempt)
                     {
@@ -386,8 +395,15 @@ impl Rank {
         let done = match side {
             Side::Ctx => self.was_served(attempt),
             Side::Gen => {
-                self.flows(attempt).count() > 0
-                    && self.flows(attempt).all(|it| it.is_whole() && it.vouched)
+                let served_by = |second| {
+                    let flows = self.engines.iter().filter(|it| it.0.attempt == attempt);
+                    let (own, other): (Vec<_>, Vec<_>) =
+                        flows.partition(|it| is_last(it.0.link) == second);
+                    !own.is_empty()
+                        && own.iter().all(|it| it.1.is_whole() && it.1.vouched)
+                        && other.iter().all(|it| it.1.started == 0)
+                };
+                served_by(false) || served_by(true)
             }
         };
         assert!(done || result.is_err(), "completed too soon");

@@ -16,6 +16,7 @@ pub mod catalog;
 mod check;
 mod copy;
 mod diagram;
+pub mod groups;
 pub mod links;
 pub mod mutants;
 mod pin;
@@ -40,3 +41,10 @@ pub use scenario::{Fault, Links, Receive, Scenario, TicketKind};
 pub use trace::{Call, Request, Step};
 pub use walk::{Walk, walk};
 pub use world::{State, World};
+
+/// The name of every property, in every family of models.
+pub fn properties() -> Vec<&'static str> {
+    let requests = Property::ALL.iter().map(|it| it.name());
+    let links = links::LinkProperty::ALL.iter().map(|it| it.name());
+    requests.chain(links).chain([polls::PROPERTIES, groups::PROPERTIES].concat()).collect()
+}

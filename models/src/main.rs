@@ -11,7 +11,8 @@ use clap::Parser;
 use kvferry_models::links::{self, LinkScenario};
 use kvferry_models::seeded::{self, Finding, Seeded};
 use kvferry_models::{
-    Property, Report, Scenario, Violation, World, catalog, check, find, mutants, polls, sim,
+    Property, Report, Scenario, Violation, World, catalog, check, find, groups, mutants, polls,
+    properties, sim,
 };
 use serde_json::json;
 use stateright::Model;
@@ -92,6 +93,7 @@ enum Checkable {
     World(Scenario),
     Links(&'static LinkScenario),
     Polls(&'static polls::Model),
+    Groups(&'static groups::GroupScenario),
 }
 
 impl Checkable {
@@ -100,6 +102,7 @@ impl Checkable {
             Self::World(it) => it.name,
             Self::Links(it) => it.name,
             Self::Polls(it) => it.name,
+            Self::Groups(it) => it.name,
         }
     }
 }
@@ -107,6 +110,7 @@ impl Checkable {
 fn checkable(name: &str) -> Result<Checkable, String> {
     let links = links::MODELS.iter().map(|it| (it.name, Checkable::Links(it)));
     let others = links.chain(polls::MODELS.iter().map(|it| (it.name, Checkable::Polls(it))));
+    let others = others.chain(groups::MODELS.iter().map(|it| (it.name, Checkable::Groups(it))));
     if let Some((_, found)) = others.clone().find(|(other, _)| *other == name) {
         return Ok(found);
     }
@@ -120,9 +124,7 @@ fn model(name: &str) -> Result<Scenario, String> {
 }
 
 fn property(name: &str) -> Result<String, String> {
-    let links = links::LinkProperty::ALL.iter().map(|it| it.name());
-    let requests = Property::ALL.iter().map(|it| it.name());
-    let names: Vec<_> = requests.chain(links).chain(polls::PROPERTIES.iter().copied()).collect();
+    let names = properties();
     let known = names.contains(&name).then(|| name.into());
     known.ok_or_else(|| format!("the properties are {}", names.join(", ")))
 }
@@ -140,6 +142,7 @@ fn check_all(models: &[Checkable], json: bool, pin: bool) -> bool {
             Checkable::World(scenario) => (scenario.name, scenario.to_string(), check(scenario)),
             Checkable::Links(it) => (it.name, it.to_string(), links::check(it)),
             Checkable::Polls(model) => (model.name, model.bounds.into(), polls::check(model)),
+            Checkable::Groups(it) => (it.name, it.bounds.into(), groups::check(it)),
         };
         let Report { states, exhausted, mut violations } = report;
         if pin && exhausted && violations.iter().all(|it| it.name == "state-count") {
@@ -183,15 +186,18 @@ fn find_in(model: &Checkable, only: Option<&str>, draws: bool) -> Option<Violati
         }
         Checkable::Links(it) => links::check(it),
         Checkable::Polls(it) => polls::check(it),
+        Checkable::Groups(it) => groups::check(it),
     };
-    let links = links::LinkProperty::ALL.iter().map(|it| it.name());
-    let properties: Vec<_> = links.chain(polls::PROPERTIES.iter().copied()).collect();
-    report.violations.into_iter().find(|it| properties.contains(&it.name))
+    report.violations.into_iter().find(|it| properties().contains(&it.name))
 }
 
 fn check_seeded(faults: &[&Seeded], diagrams: bool) -> Result<bool, Box<dyn Error>> {
     let checker = seeded::checker()?;
-    let unseeded = checker.find("", &["checksums", "polls-other-side", "link-restart"], &[])?;
+    let unseeded = checker.find(
+        "",
+        &["checksums", "polls-other-side", "link-restart", "groups-both-send"],
+        &[],
+    )?;
     if !matches!(unseeded, Finding::Nothing) {
         return Err(format!("with every fault off, {unseeded}").into());
     }
@@ -245,6 +251,7 @@ fn run(command: Command) -> Result<bool, Box<dyn Error>> {
                 models.extend(polls::MODELS.iter().map(Checkable::Polls));
                 models.extend(worlds.concat().into_iter().map(Checkable::World));
                 models.extend(links::MODELS.iter().map(Checkable::Links));
+                models.extend(groups::MODELS.iter().map(Checkable::Groups));
             }
             check_all(&models, json, pin)
         }

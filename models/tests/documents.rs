@@ -3,8 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use kvferry_models::links::{self, LinkProperty};
-use kvferry_models::{Property, catalog, polls, seeded};
+use kvferry_models::{catalog, groups, links, polls, properties, seeded};
 
 const PROTOCOL: &str = include_str!("../../PROTOCOL.md");
 const VERIFICATION: &str = include_str!("../../docs/verification.md");
@@ -29,16 +28,6 @@ fn numbered<'a>(text: &'a str, open: &str, close: &str) -> Vec<(usize, &'a str)>
 
 fn rules() -> Vec<(usize, &'static str)> {
     numbered(PROTOCOL, "\n- **R", ".**")
-}
-
-fn properties() -> Vec<&'static str> {
-    let links = LinkProperty::ALL.iter().map(|it| it.name());
-    Property::ALL
-        .iter()
-        .map(|it| it.name())
-        .chain(links)
-        .chain(polls::PROPERTIES.iter().copied())
-        .collect()
 }
 
 #[test]
@@ -76,6 +65,7 @@ fn the_manual_lists_every_model_property_and_seeded_fault() {
     };
     let models = catalog::all().map(|it| (it.name, it.states));
     let models = models.chain(links::MODELS.iter().map(|it| (it.name, it.states)));
+    let models = models.chain(groups::MODELS.iter().map(|it| (it.name, it.states)));
     for (name, states) in models.chain(polls::MODELS.iter().map(|it| (it.name, it.states))) {
         assert!(row(name).ends_with(&format!("| {states} |")), "{name}");
     }

@@ -37,7 +37,7 @@ from ._handles import Hold, Receiving, Sending, Streaming
 from ._outcomes import Aux, Prepared, Received, Report, Sent, Shipment, State
 from ._pool import Group, Pool, Tensor
 from ._team import AllGather, Rendezvous, TcpAllGather
-from ._transceiver import Transceiver, ticket
+from ._transceiver import Transceiver, any_of, ticket
 
 __version__: str = _native.VERSION
 
@@ -86,6 +86,7 @@ __all__ = [
     "Unreachable",
     "UnsafeMemory",
     "UsageError",
+    "any_of",
     "probe",
     "shared_memory",
     "ticket",

@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, cast
 
 from . import _logging, _native
@@ -23,6 +23,15 @@ def ticket(address: str, instance: int, id: int) -> str:
     `StaleTicket` at once if the send has ended or ctx has restarted.
     """
     return _native.ticket(address, instance, id)
+
+
+def any_of(tickets: Iterable[str]) -> str:
+    """Makes one ticket for a request that any of several ctx teams may prefill, as DP groups do.
+
+    It takes a ticket of each team, all with the same id. Its receive asks them all. The first to
+    offer the cache serves it, and the others forget it. Until then, a failure of any fails it.
+    """
+    return _native.any_of(list(tickets))
 
 
 class Transceiver:
@@ -99,6 +108,7 @@ class Transceiver:
         aux: Aux | None = None,
         receivers: int | None = None,
         timeout: float | None = None,
+        ask_timeout: float | None = None,
         stream: Stream = None,
     ) -> Sending:
         """Offers a request's blocks to whichever gen team asks with its ticket.
@@ -112,11 +122,13 @@ class Transceiver:
             receivers: From 1 to 1,024. The send then outlives failed receives, and ends once this
                 many have completed or declined. By default the first receive ends it, either way.
             timeout: The deadline in seconds from now, in place of the configured one.
+            ask_timeout: The seconds that gen has to ask on all its ranks, for every receiver.
+                `timeout` then starts only once it has.
             stream: Nothing is offered until the work queued on this CUDA stream has finished.
                 Default: the current one.
         """
         terms = (tokens, tables(blocks), timeout, self._pool._stream(stream))
-        return Sending(self, self._native.send(id, terms, aux, receivers, False))
+        return Sending(self, self._native.send(id, terms, aux, receivers, ask_timeout, False))
 
     def respond_and_stream(
         self,
@@ -126,13 +138,14 @@ class Transceiver:
         *,
         receivers: int | None = None,
         timeout: float | None = None,
+        ask_timeout: float | None = None,
     ) -> Streaming:
         """Opens a send whose layers or tokens are marked ready as prefill produces them.
 
         Tables may be shorter than the request, and grow through `Streaming.add_blocks`.
         """
         terms = (tokens, tables(blocks), timeout, None)
-        return Streaming(self, self._native.send(id, terms, None, receivers, True))
+        return Streaming(self, self._native.send(id, terms, None, receivers, ask_timeout, True))
 
     def request_and_receive_async(
         self,

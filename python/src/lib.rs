@@ -46,6 +46,12 @@ fn ticket(address: &str, instance: Object<'_>, id: Object<'_>) -> error::Result<
 }
 
 #[pyfunction]
+fn any_of(tickets: Vec<String>) -> error::Result<String> {
+    let tickets = tickets.iter().map(|text| text.parse()).collect::<Result<Vec<_>, _>>()?;
+    Ok(Ticket::any_of(tickets)?.to_string())
+}
+
+#[pyfunction]
 fn causes() -> Vec<&'static str> {
     kvferry::Cause::ALL.iter().map(|cause| cause.name()).collect()
 }
@@ -54,7 +60,7 @@ fn causes() -> Vec<&'static str> {
 mod _native {
     #[pymodule_export]
     use super::{
-        causes,
+        any_of, causes,
         fork::note_fork,
         hold::Hold,
         leak,

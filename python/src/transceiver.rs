@@ -80,6 +80,7 @@ impl Transceiver {
         terms: Terms<'_>,
         aux: Option<Object<'_>>,
         receivers: Object<'_>,
+        ask_timeout: Option<f64>,
         streamed: bool,
     ) -> Result<Request> {
         let (py, id, (tokens, tables, timeout, stream)) = (id.py(), named("id", &id)?, terms);
@@ -95,6 +96,9 @@ impl Transceiver {
         }
         if let Some(count) = named("receivers", &receivers)? {
             request = request.with_receivers(count);
+        }
+        if let Some(seconds) = ask_timeout {
+            request = request.with_ask_timeout(arguments::duration("ask_timeout", seconds)?);
         }
         if let Some(timeout) = arguments::timeout(timeout)? {
             request = request.with_timeout(timeout);

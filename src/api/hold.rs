@@ -60,7 +60,8 @@ impl Transceiver {
     /// not have begun. One rank's hold serves its team, and any receive of the ticket ends it.
     ///
     /// # Errors
-    /// [`Busy`](crate::Cause::Busy) beyond [`max_holds`](crate::Config::max_holds), or the cause for
+    /// [`Busy`](crate::Cause::Busy) beyond [`max_holds`](crate::Config::max_holds),
+    /// [`InvalidInput`](crate::Cause::InvalidInput) for a ticket of several teams, or the cause for
     /// which the transceiver has stopped. Later failures show in [`Hold::error`].
     pub fn hold(&self, ticket: Ticket) -> Result<Hold> {
         self.start_hold(ticket, None)

@@ -11,6 +11,8 @@ use crate::{Aux, Filled, Lease, Readiness, RequestId, Ticket};
 pub(crate) struct RequestOptions {
     pub readiness: Option<Readiness>,
     pub timeout: Option<Duration>,
+    /// Only sends set it.
+    pub ask_timeout: Option<Duration>,
     /// Only language bindings set it.
     pub detached: bool,
 }
@@ -68,6 +70,15 @@ impl SendRequest {
     /// Sets the deadline, from the submission, in place of the configured one.
     pub fn with_timeout(mut self, timeout: Duration) -> Self {
         self.options.timeout = Some(timeout);
+        self
+    }
+
+    /// Times the wait for gen apart from the transfer. Gen has `timeout`, from the submission, to ask
+    /// on all its ranks. The send's own [timeout](Self::with_timeout) starts only then.
+    ///
+    /// A send with [receivers](Self::with_receivers) waits so until all have asked or declined.
+    pub fn with_ask_timeout(mut self, timeout: Duration) -> Self {
+        self.options.ask_timeout = Some(timeout);
         self
     }
 }

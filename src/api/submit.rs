@@ -92,7 +92,8 @@ impl Transceiver {
         checked: Result<()>,
         first: impl FnOnce(Attempt) -> Option<Input>,
     ) -> Result<(RequestHandle, Ticket), Failed<Filled>> {
-        let direction = Direction::Send { tokens: set.tokens, receivers };
+        let restarts_deadline = options.ask_timeout.is_some();
+        let direction = Direction::Send { tokens: set.tokens, receivers, restarts_deadline };
         // Issued before the submission, which a decline that was waiting ends at once.
         let issue = |state: &SharedState| state.core().ticket(self.address.clone(), id);
         self.open(
@@ -155,14 +156,21 @@ impl Transceiver {
         hand_back: fn(Arc<BlockSet>) -> B,
     ) -> Result<(RequestHandle, T), Failed<B>> {
         let checked = checked.and_then(|()| set.check_pool(self.pool()));
-        let RequestOptions { readiness, timeout, detached } = options;
+        let RequestOptions { readiness, timeout, ask_timeout, detached } = options;
         let submission =
             Submission { id, tables: set.tables.clone(), awaits: readiness.is_some(), direction };
         let side = submission.side();
         // Made and dropped outside the lock, because both call the subscriber.
         let span = Arc::new(tracing::info_span!("kv_transfer", ?side, id, tokens = set.tokens));
-        let request =
-            NewRequest { submission, set, readiness, timeout, detached, span: span.clone() };
+        let request = NewRequest {
+            submission,
+            set,
+            readiness,
+            timeout,
+            ask_timeout,
+            detached,
+            span: span.clone(),
+        };
         let opened = self.team.shared.update(|state| {
             let seen = before(state);
             let submitted = match checked {

@@ -22,7 +22,8 @@ pub struct Submission {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Direction {
     /// Nothing is offered until an [`Input::Ready`]. With `receivers`, it outlives receives.
-    Send { tokens: u32, receivers: Option<u32> },
+    /// With `restarts_deadline`, its deadline starts again once all its askers are in.
+    Send { tokens: u32, receivers: Option<u32>, restarts_deadline: bool },
     /// Nothing is asked for until an [`Input::Writable`].
     Receive { ticket: Ticket, want: Arc<Want>, prefix: bool },
 }
@@ -31,7 +32,8 @@ impl Submission {
     /// A send that its first receive ends.
     #[cfg(any(test, feature = "internals"))]
     pub fn send(id: RequestId, tokens: u32, tables: Arc<Tables>) -> Self {
-        Self { id, tables, awaits: false, direction: Direction::Send { tokens, receivers: None } }
+        let direction = Direction::Send { tokens, receivers: None, restarts_deadline: false };
+        Self { id, tables, awaits: false, direction }
     }
 
     /// A receive of a whole send, under the ticket's id.

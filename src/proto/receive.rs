@@ -30,21 +30,25 @@ impl ReceiveSpec {
     /// Fails before any ask. Ctx is told, unless it was out of reach: then the ticket stays usable.
     fn give_up<R>(self, lease: BusyLease<R>, error: Error, out: &mut Outputs<R>) -> Phase<R> {
         if error.cause() != Cause::Unreachable {
-            out.push(decline(self.ticket, self.rank_id, self.name, error.clone()));
+            decline(&self.ticket, self.rank_id, self.name, &error, out);
         }
         Draining::begin(self.attempt, lease, error, out)
     }
 }
 
+/// Tells each team that a ticket names.
 pub(super) fn decline<R>(
-    ticket: Ticket,
-    from: RankId,
+    ticket: &Ticket,
+    RankId { instance, rank, .. }: RankId,
     receive: ReceiveName,
-    reason: Error,
-) -> Output<R> {
-    let (Ticket { address, id, epoch }, RankId { instance, rank, .. }) = (ticket, from);
-    let decline = Decline { id, epoch, instance, reason, receive, rank: Some(rank) };
-    Output::Decline { address, decline }
+    reason: &Error,
+    out: &mut Outputs<R>,
+) {
+    for (address, epoch) in ticket.candidates() {
+        let (id, reason) = (ticket.id, reason.clone());
+        let decline = Decline { id, epoch, instance, reason, receive, rank: Some(rank) };
+        out.push(Output::Decline { address: address.clone(), decline });
+    }
 }
 
 /// Waits for earlier work on its blocks.
@@ -72,9 +76,7 @@ impl<R> Gated<R> {
         let Self { lease, spec } = self;
         match lease.into_quiet() {
             Ok(lease) => {
-                let address = spec.ticket.address.clone();
-                out.push(Output::Locate { attempt: spec.attempt, address });
-                (Phase::Locating(Locating { lease, spec }), Effect::Applied)
+                (Locating { lease, spec, found: Vec::new() }.advance(out), Effect::Applied)
             }
             Err(lease) => (Phase::Gated(Self { lease, spec }), Effect::Stale),
         }
@@ -85,11 +87,13 @@ impl<R> Gated<R> {
     }
 }
 
-/// Waits for links to the ctx team.
+/// Waits for links to each ctx team that the ticket names, one team after another.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Locating<R> {
     lease: R,
     spec: ReceiveSpec,
+    /// In the ticket's order.
+    found: Vec<CtxTeam>,
 }
 
 impl<R> Locating<R> {
@@ -97,9 +101,11 @@ impl<R> Locating<R> {
         &self.lease
     }
 
-    /// Asks every ctx rank, even one that holds nothing wanted, because each waits to hear from
-    /// every gen rank.
-    pub fn located(self, team: CtxTeam, out: &mut Outputs<R>) -> Phase<R> {
+    pub fn depends_on(&self, link: Link) -> bool {
+        self.found.iter().any(|team| team.links.contains(&link))
+    }
+
+    pub fn located(mut self, team: CtxTeam, out: &mut Outputs<R>) -> Phase<R> {
         if team.links.is_empty() {
             return self.fail(Error::new(Cause::Protocol, "the ctx team has no ranks"), out);
         }
@@ -110,19 +116,39 @@ impl<R> Locating<R> {
         if let Err(error) = wire::check_want(team.version, &self.spec.want) {
             return self.fail(error, out);
         }
+        if self.found.iter().any(|earlier| earlier.instance == team.instance) {
+            let detail = "the ticket names one ctx team at two addresses";
+            return self.fail(Error::new(Cause::InvalidInput, detail), out);
+        }
+        self.found.push(team);
+        self.advance(out)
+    }
+
+    /// Locates the next team, or asks them all.
+    fn advance(self, out: &mut Outputs<R>) -> Phase<R> {
+        let next = self.spec.ticket.candidates().nth(self.found.len()).map(|it| it.0.clone());
+        let Some(address) = next else { return self.ask(out) };
+        out.push(Output::Locate { attempt: self.spec.attempt, address });
+        Phase::Locating(self)
+    }
+
+    /// Asks every ctx rank, even one that holds nothing wanted, because each waits to hear from
+    /// every gen rank.
+    fn ask(self, out: &mut Outputs<R>) -> Phase<R> {
         let ReceiveSpec { attempt, rank_id, name, ticket, want, prefix, tables } = self.spec;
-        let (Ticket { id, epoch, .. }, tokens) = (ticket, want.tokens);
+        let (id, tokens, mut sources) = (ticket.id, want.tokens, Vec::new());
         let spec = FlowSpec { want: want.clone(), tables };
-        let ask =
-            Ask { id, attempt, epoch, rank_id, want, receive: name, prefix, version_1: false };
-        let sources = team.links.into_iter().map(|link| {
-            let flow = Flow::of_receive(attempt, link);
-            out.push(Output::Open(flow, spec.clone()));
-            out.push(Output::ToCtx(link, ToCtx::Ask(ask.clone())));
-            Source { ops: Ops::new(flow), tables: None, seal: None, aux: None }
-        });
-        let (lease, instance, sources) = (self.lease, team.instance, sources.collect());
-        Phase::Pulling(Pulling { lease, attempt, instance, id, tokens, sources })
+        let (receive, version_1) = (name, false);
+        let ask = Ask { id, attempt, epoch: None, rank_id, want, receive, prefix, version_1 };
+        for (team, (_, epoch)) in self.found.into_iter().zip(ticket.candidates()) {
+            sources.extend(team.links.into_iter().map(|link| {
+                let (instance, flow) = (team.instance, Flow::of_receive(attempt, link));
+                out.push(Output::Open(flow, spec.clone()));
+                out.push(Output::ToCtx(link, ToCtx::Ask(Ask { epoch, ..ask.clone() })));
+                Source { instance, ops: Ops::new(flow), tables: None, seal: None, aux: None }
+            }));
+        }
+        Phase::Pulling(Pulling { lease: self.lease, attempt, id, tokens, sources })
     }
 
     pub fn fail(self, error: Error, out: &mut Outputs<R>) -> Phase<R> {
@@ -133,6 +159,8 @@ impl<R> Locating<R> {
 /// One ctx rank's part in a receive.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 struct Source {
+    /// Its team's.
+    instance: u64,
     ops: Ops,
     /// Ctx's blocks so far, on a mapped link whose last offer has not come.
     tables: Option<Arc<Tables>>,
@@ -207,11 +235,10 @@ impl Source {
 pub(super) struct Pulling<R> {
     lease: R,
     attempt: Attempt,
-    /// Ctx's instance, and its id for the send.
-    instance: u64,
+    /// Ctx's id for the send.
     id: RequestId,
     tokens: u32,
-    /// In rank order.
+    /// By team and then rank. From the first offer on, there is one team.
     sources: Vec<Source>,
 }
 
@@ -222,7 +249,8 @@ impl<R> Pulling<R> {
 
     /// Each unsettled ctx rank, and what is awaited from it.
     pub fn awaited(&self) -> Vec<(u32, &'static str)> {
-        let open = (0..).zip(&self.sources).filter(|(_, source)| !source.settled());
+        let team = self.sources.iter().take_while(|it| it.instance == self.sources[0].instance);
+        let open = (0..).zip(team).filter(|(_, source)| !source.settled());
         open.map(|(rank, Source { ops, .. })| match (ops.quiet(), ops.last_started()) {
             (false, _) => (rank, "bytes"),
             (true, false) => (rank, "an offer"),
@@ -239,6 +267,7 @@ impl<R> Pulling<R> {
         let Some(source) = self.sources.iter_mut().find(|source| source.ops.link() == link) else {
             return (Phase::Pulling(self), Effect::Stale);
         };
+        let instance = source.instance;
         let accepted = match message {
             ToGen::Offer(offer) => source.offer(offer, self.tokens, out),
             ToGen::Sealed { seal, .. } => source.seal(seal),
@@ -248,8 +277,23 @@ impl<R> Pulling<R> {
             }
         };
         match accepted {
-            Ok(()) => (self.advance(out), Effect::Applied),
+            Ok(()) => {
+                self.choose(instance, out);
+                (self.advance(out), Effect::Applied)
+            }
             Err(what) => (Phase::Pulling(self), violation(link, what, out)),
+        }
+    }
+
+    /// Keeps the team that has offered, and withdraws from the ticket's others (R49). No operation
+    /// has started on their flows.
+    fn choose(&mut self, instance: u64, out: &mut Outputs<R>) {
+        let (id, attempt) = (self.id, self.attempt);
+        for Source { ops, .. } in self.sources.extract_if(.., |it| it.instance != instance) {
+            // Any other cause would stay on ctx as a decline.
+            let reason = Error::new(Cause::Unreachable, "another ctx team serves the receive");
+            out.push(Output::ToCtx(ops.link(), ToCtx::Withdraw { id, attempt, reason }));
+            ops.halt(out);
         }
     }
 
@@ -297,7 +341,7 @@ impl<R> Pulling<R> {
             out.push(Output::Warn(self.attempt, warning));
         }
         let seals = self.sources.iter().filter_map(|it| Some((it.ops.link(), it.seal?)));
-        let (instance, id) = (self.instance, self.id);
+        let (instance, id) = (self.sources[0].instance, self.id);
         let source =
             seals.clone().next().map(|(_, seal)| SendName { instance, id, attempt: seal.send });
         Done {

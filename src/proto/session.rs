@@ -87,7 +87,8 @@ impl<R> Phase<R> {
         match self {
             Self::Pulling(state) => state.depends_on(link),
             Self::Offering(state) => state.depends_on(link),
-            Self::Gated(_) | Self::Locating(_) | Self::Draining(_) | Self::Voting(_) => false,
+            Self::Locating(state) => state.depends_on(link),
+            Self::Gated(_) | Self::Draining(_) | Self::Voting(_) => false,
         }
     }
 

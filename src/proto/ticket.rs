@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use super::RequestId;
 use crate::Error;
-use crate::error::{error, printable};
+use crate::error::{ensure, error, printable};
+use crate::limits::MAX_CANDIDATES;
 
 /// When, and by whom, a ticket was issued.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -23,6 +24,9 @@ impl TicketEpoch {
     /// is never out of date, so these tickets work with its peers too.
     pub const UNSTAMPED: u64 = u64::MAX;
 }
+
+/// A ctx team that a ticket names: the address of one of its ranks, and the ticket's epoch there.
+type Candidate = (Arc<str>, Option<TicketEpoch>);
 
 /// Tells gen where to find one request. It prints and parses as one short word, and serialises
 /// as that string.
@@ -41,6 +45,8 @@ pub struct Ticket {
     pub(crate) address: Arc<str>,
     pub(crate) id: RequestId,
     pub(crate) epoch: Option<TicketEpoch>,
+    /// The other teams that may have the send.
+    others: Box<[Candidate]>,
 }
 
 impl Ticket {
@@ -48,7 +54,11 @@ impl Ticket {
     ///
     /// It names whichever send has that id, so the id must not be reused for other content.
     pub fn new(address: &str, id: RequestId) -> Self {
-        Self { address: address.into(), id, epoch: None }
+        Self::at(address.into(), id, None)
+    }
+
+    pub(super) fn at(address: Arc<str>, id: RequestId, epoch: Option<TicketEpoch>) -> Self {
+        Self { address, id, epoch, others: Box::default() }
     }
 
     /// A ticket made with no transceiver, from a ctx team's [address](crate::Transceiver::address)
@@ -61,7 +71,43 @@ impl Ticket {
         Self { epoch: Some(epoch), ..Self::new(address, id) }
     }
 
-    /// The `host:port` of a ctx rank.
+    /// One ticket for a request that any one of several ctx teams may prefill, such as the DP groups
+    /// of an instance. It takes a ticket of each team, all with the same id.
+    ///
+    /// Its receive asks them all. The first to offer the cache serves it, and the others forget it.
+    /// Until then, a failure of any of them fails the receive. A decline goes to all of them.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::Cause::InvalidInput) for no tickets, more than
+    /// [`MAX_CANDIDATES`] teams, different ids, or an address that comes twice.
+    ///
+    /// ```
+    /// use kvferry::Ticket;
+    ///
+    /// let ticket = Ticket::any_of(["ctx:7000", "ctx:7001"].map(|group| Ticket::new(group, 42)))?;
+    /// assert_eq!(ticket.to_string(), "ctx:7000/42,ctx:7001/42");
+    /// # Ok::<(), kvferry::Error>(())
+    /// ```
+    pub fn any_of(tickets: impl IntoIterator<Item = Self>) -> Result<Self, Error> {
+        let mut tickets = tickets.into_iter();
+        let first = tickets.next().ok_or_else(|| error!(InvalidInput, "any_of needs a ticket"))?;
+        let mut others = first.others.into_vec();
+        for ticket in tickets {
+            let (id, other) = (first.id, ticket.id);
+            ensure!(id == other, InvalidInput, "any_of needs one id, and has {id} and {other}");
+            for (address, epoch) in ticket.candidates() {
+                let repeated =
+                    *address == first.address || others.iter().any(|it| it.0 == *address);
+                ensure!(!repeated, InvalidInput, "any_of has {} twice", printable(address));
+                others.push((address.clone(), epoch));
+                let fits = others.len() < MAX_CANDIDATES;
+                ensure!(fits, InvalidInput, "a ticket names at most {MAX_CANDIDATES} teams");
+            }
+        }
+        Ok(Self { others: others.into(), ..first })
+    }
+
+    /// The `host:port` of a ctx rank, in the first team if the ticket names several.
     pub fn address(&self) -> &str {
         &self.address
     }
@@ -71,13 +117,21 @@ impl Ticket {
         self.id
     }
 
-    /// Whether the two name one send, as far as gen can tell without asking.
+    /// The address and epoch of each team that may have the send.
+    pub(super) fn candidates(&self) -> impl Iterator<Item = (&Arc<str>, Option<TicketEpoch>)> {
+        let others = self.others.iter().map(|(address, epoch)| (address, *epoch));
+        std::iter::once((&self.address, self.epoch)).chain(others)
+    }
+
+    /// Whether the two may name one send, as far as gen can tell without asking.
     pub(super) fn matches(&self, other: &Self) -> bool {
-        self.id == other.id
-            && match self.epoch.zip(other.epoch) {
+        let named_by_other = |(address, epoch): (_, Option<_>)| {
+            other.candidates().any(|theirs| match epoch.zip(theirs.1) {
                 Some((ours, theirs)) => ours == theirs,
-                None => self.address == other.address,
-            }
+                None => address == theirs.0,
+            })
+        };
+        self.id == other.id && self.candidates().any(named_by_other)
     }
 
     fn parse(text: &str) -> Option<Self> {
@@ -97,8 +151,11 @@ impl Ticket {
 
 impl fmt::Display for Ticket {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.address, self.id)?;
-        self.epoch.map_or(Ok(()), |epoch| write!(f, "/{:x}.{}", epoch.instance, epoch.stamp))
+        for (index, (address, epoch)) in self.candidates().enumerate() {
+            write!(f, "{}{address}/{}", if index == 0 { "" } else { "," }, self.id)?;
+            epoch.map_or(Ok(()), |epoch| write!(f, "/{:x}.{}", epoch.instance, epoch.stamp))?;
+        }
+        Ok(())
     }
 }
 
@@ -106,13 +163,16 @@ impl FromStr for Ticket {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        Self::parse(text).ok_or_else(|| {
+        // One more than the limit is enough to be refused.
+        let each = text.split(',').take(MAX_CANDIDATES + 1).map(Self::parse);
+        let tickets: Option<Vec<_>> = each.collect();
+        Self::any_of(tickets.ok_or_else(|| {
             error!(
                 InvalidInput,
                 "`{}` is not a ticket (HOST:PORT/ID[/INSTANCE.STAMP])",
                 printable(text)
             )
-        })
+        })?)
     }
 }
 

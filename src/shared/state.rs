@@ -182,8 +182,8 @@ impl SharedState {
                     }
                 }
                 Output::Arm(timer) => {
-                    self.commands
-                        .push(DriverCommand::Arm(timer, Instant::now() + self.length(timer)));
+                    let at = Instant::now() + self.length(timer);
+                    self.commands.push(DriverCommand::Arm(timer, at));
                 }
                 // A held send's timer has no effect, and starts again when the last hold goes. Its
                 // flow is judged by that time.
@@ -197,10 +197,10 @@ impl SharedState {
         }
     }
 
-    fn length(&self, timer: Timer) -> Duration {
+    fn length(&mut self, timer: Timer) -> Duration {
         match timer {
-            Timer::Deadline(attempt) if let Some(request) = self.tracking.get(&attempt) => {
-                request.timeout
+            Timer::Deadline(attempt) if let Some(request) = self.tracking.get_mut(&attempt) => {
+                request.ask_timeout.take().unwrap_or(request.timeout)
             }
             Timer::Deadline(_) | Timer::Forget(_) => self.default_timeout,
             Timer::Drain(_) => self.drain_timeout,

@@ -9,6 +9,7 @@ mod support;
 mod agreement;
 mod cases;
 mod engines;
+mod generation_first;
 mod models;
 mod planner;
 mod polls;

@@ -4,9 +4,10 @@ use kvferry::{
     Aux, Backend, Element, Geometry, Lifetime, Paging, ReceiveRequest, Role, SendRequest, Tensor,
 };
 
+use crate::cases::growth::allocated;
 use crate::cases::{open_stream, produce};
 use crate::models::with_lifetimes;
-use crate::support::{Spec, Team, complete, transfer};
+use crate::support::{PATIENCE, Spec, Team, complete, transfer};
 
 fn attention(layers: u32) -> Geometry {
     Geometry::attention(layers, 4, 128, Element::F32)
@@ -98,6 +99,52 @@ fn cached_prefixes_and_chunks() {
                 stream.finish(None, None)
             });
             complete(ctx, decode, sends, receives);
+        });
+    }
+}
+
+/// Streams a prompt of eight blocks that prefill allocates chunk by chunk. The first of `ends` is
+/// the prefix that ctx reuses, whose blocks it has from the start.
+fn pipelined(ctx: &Team, decode: &Team, id: u64, cached: u32, ends: &[u32]) {
+    let tokens = 64;
+    let receives = decode.each(|rank| {
+        let request = ReceiveRequest::new(ctx[0].ticket(id), rank.lease(cached, tokens));
+        rank.request_and_receive_async(request).unwrap()
+    });
+    let sends = ctx.each(|rank| {
+        // With its askers in, each chunk is offered by itself.
+        assert_eq!(rank.prepare_context_requests(&[id], PATIENCE).unwrap().asked, [id]);
+        let whole = rank.prefill(id, tokens);
+        let reused = SendRequest::new(id, allocated(rank, &whole, ends[0]));
+        let mut stream = rank.respond_and_stream(reused).unwrap();
+        for &end in &ends[1..] {
+            stream.add_blocks(&allocated(rank, &whole, end)).unwrap();
+            stream.mark_ready(0..4, end, None);
+        }
+        stream.finish(None, None)
+    });
+    complete(ctx, decode, sends, receives);
+}
+
+#[test]
+fn pipelined_chunks() {
+    let chunkings: [&[u32]; 7] = [
+        &[0, 32, 64],
+        &[0, 12, 24, 64],    // a chunk ends inside a block
+        &[0, 4, 10, 14, 64], // chunks that complete no block
+        &[24, 48, 64],       // ctx reuses whole blocks
+        &[12, 28, 64],       // and part of one
+        &[24, 64],           // reuse, and one chunk
+        &[0, 8, 16, 24, 32, 40, 48, 56, 64],
+    ];
+    // No window, one that the prompt outgrows, and ones that it fills and does not fill.
+    for window in [&[][..], &[32], &[64, 72]] {
+        let model = if window.is_empty() { attention(4) } else { windows(&attention(4), window) };
+        each(&model, "1x1 2x1 2x1>1x2 1x2>2x1", &[64], |ctx, decode, _, _| {
+            let cases = chunkings.iter().flat_map(|ends| [(0, ends), (16, ends)]);
+            for (id, (cached, ends)) in (0..).zip(cases) {
+                pipelined(ctx, decode, id, cached, ends);
+            }
         });
     }
 }

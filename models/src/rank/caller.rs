@@ -62,7 +62,7 @@ impl Turn<'_> {
         let (request, id) = self.begin();
         let (tokens, receivers) = (self.scenario.tokens, self.scenario.receivers);
         let direction = if self.side() == Side::Ctx {
-            Direction::Send { tokens, receivers }
+            Direction::Send { tokens, receivers, restarts_deadline: false }
         } else {
             let (receive, ticket) = (self.receive(request), self.ticket(ticket, request));
             if receive.declines {

@@ -28,7 +28,7 @@ pub struct Seeded {
 /// The seeded faults of every family of models.
 pub fn all() -> impl Iterator<Item = &'static Seeded> {
     let requests = faults::FAULTS.iter().chain(features::FAULTS);
-    requests.chain(crate::links::FAULTS).chain(crate::polls::FAULTS)
+    requests.chain(crate::links::FAULTS).chain(crate::polls::FAULTS).chain(crate::groups::FAULTS)
 }
 
 /// The files of `src/proto` that faults touch, with every fault seeded. The error lists each edit

@@ -48,7 +48,7 @@ impl Simulation {
         require(untouched, "a block was written after its release")?;
         let tables = pool.tables_up_to(&table, if on_ctx && grows { 0 } else { tokens });
         let direction = if on_ctx {
-            Direction::Send { tokens, receivers }
+            Direction::Send { tokens, receivers, restarts_deadline: false }
         } else {
             let want = Want { tokens, ranges: vec![std::iter::once(first..tokens).collect()] };
             Direction::Receive { ticket, want: Arc::new(want), prefix: tokens < request.tokens }

@@ -135,6 +135,11 @@ impl Claim {
         self.size == ask.rank_id.size && !self.has_asker(Some(ask.rank_id.rank), link)
     }
 
+    /// Whether every rank of the gen team has asked.
+    pub fn is_whole(&self) -> bool {
+        self.askers.len() == self.size as usize
+    }
+
     pub fn add(&mut self, asker: Asker) {
         let place = self.askers.partition_point(|other| other.rank < asker.rank);
         self.askers.insert(place, asker);
@@ -167,7 +172,7 @@ impl Claim {
     /// Whether every rank of the gen team has read its share, and confirmed if it has to (R14). An
     /// error if one saw other bytes than ctx did.
     pub fn is_served(&self) -> Result<bool, Error> {
-        let all_asked = self.askers.len() == self.size as usize;
+        let all_asked = self.is_whole();
         let mut askers = self.askers.iter();
         askers.try_fold(all_asked, |all, asker| Ok(asker.check()? && !asker.unconfirmed && all))
     }

@@ -14,7 +14,8 @@ use super::closing::{Done, Draining, Voting};
 use super::io::{Outputs, violation};
 use super::session::{Phase, Transition};
 use super::{
-    Ask, Attempt, Aux, Content, Decline, Effect, Flow, Link, MAX_PARTS, Output, Part, Tables, ToGen,
+    Ask, Attempt, Aux, Content, Decline, Effect, Flow, Link, MAX_PARTS, Output, Part, Tables,
+    Timer, ToGen,
 };
 use crate::error::error;
 use crate::limits::MAX_RECEIVES;
@@ -68,6 +69,8 @@ pub(super) struct Offering<R> {
     failed: BTreeSet<ClaimName>,
     receivers: Option<Receivers>,
     held: bool,
+    /// The deadline has yet to start again.
+    restarts_deadline: bool,
 }
 
 impl<R> Offering<R> {
@@ -77,6 +80,7 @@ impl<R> Offering<R> {
         born: u64,
         data: SendData,
         receivers: Option<u32>,
+        restarts_deadline: bool,
     ) -> Self {
         let count =
             |expected| Receivers { expected, finished: BTreeSet::new(), any_completed: false };
@@ -91,6 +95,7 @@ impl<R> Offering<R> {
             failed,
             receivers: receivers.map(count),
             held: false,
+            restarts_deadline,
         }
     }
 
@@ -197,6 +202,7 @@ impl<R> Offering<R> {
         let mut asker = Asker::open(flow, ask, &self.data, confirms, out);
         self.ready.iter().for_each(|part| asker.offer(part, &self.data, out));
         self.claims[place].add(asker);
+        self.restart_deadline_if_due(out);
         (Phase::Offering(self), Effect::Applied)
     }
 
@@ -208,6 +214,20 @@ impl<R> Offering<R> {
         }
         let version = if ask.version_1 { 1 } else { wire::VERSION };
         if link.streamed { Ok(()) } else { wire::check_tables(version, &self.data.tables) }
+    }
+
+    /// It is due once, when each expected receiver has asked on all its ranks or has finished (R50).
+    fn restart_deadline_if_due(&mut self, out: &mut Outputs<R>) {
+        if !self.restarts_deadline {
+            return;
+        }
+        let asking = self.claims.iter().filter(|it| it.is_whole()).map(|it| it.name.receiver());
+        let finished = self.receivers.iter().flat_map(|it| it.finished.iter().copied());
+        let expected = self.receivers.as_ref().map_or(1, |it| it.expected as usize);
+        if BTreeSet::from_iter(asking.chain(finished)).len() >= expected {
+            self.restarts_deadline = false;
+            out.push(Output::Arm(Timer::Deadline(self.attempt)));
+        }
     }
 
     /// Why an ask is not served, if it is not (R8).
@@ -302,6 +322,7 @@ impl<R> Offering<R> {
                 self.failed.insert(name);
             }
         }
+        self.restart_deadline_if_due(out);
         (self.advance(out), Effect::Applied)
     }
 

@@ -76,6 +76,8 @@ impl<R> Core<R> {
         out: &mut Vec<Output<R>>,
     ) -> Result<Attempt, Error> {
         self.stopped.clone().map_or(Ok(()), Err)?;
+        let one_team = ticket.candidates().count() == 1;
+        ensure!(one_team, InvalidInput, "a hold needs the ticket of the team that has the send");
         let limit = self.config.max_holds;
         ensure!(self.tickets.holds() < limit, Busy, "{limit} tickets are held (max_holds)");
         let (attempt, address) = (self.next_attempt(), ticket.address.clone());
@@ -208,7 +210,7 @@ impl<R> Core<R> {
         } else {
             let name = ReceiveName { id, retry: self.history.retries(id) };
             let reason = Error::new(Cause::Declined, "gen declined the ticket");
-            out.push(decline(ticket.clone(), self.config.rank_id, name, reason));
+            decline(&ticket, self.config.rank_id, name, &reason, out);
         }
         self.end_holds_of(&ticket, id, out);
     }

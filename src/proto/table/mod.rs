@@ -88,10 +88,17 @@ impl<R> Core<R> {
         }
         let (attempt, lease) = (self.enter(side, id, out), BusyLease::new(lease, awaits));
         let phase = match direction {
-            Direction::Send { tokens, receivers } => {
+            Direction::Send { tokens, receivers, restarts_deadline } => {
                 let (born, data) =
                     (self.history.fresh_from(id), SendData { tokens, tables, aux: None });
-                Phase::Offering(Offering::new(lease, attempt, born, data, receivers))
+                Phase::Offering(Offering::new(
+                    lease,
+                    attempt,
+                    born,
+                    data,
+                    receivers,
+                    restarts_deadline,
+                ))
             }
             Direction::Receive { ticket, want, prefix } => {
                 self.tickets.open_receive(attempt, ticket.clone());
@@ -150,7 +157,7 @@ impl<R> Core<R> {
         let stamp =
             if self.config.independent { TicketEpoch::UNSTAMPED } else { self.history.stamp() };
         let epoch = TicketEpoch { instance: self.config.rank_id.instance, stamp };
-        Ticket { address, id, epoch: Some(epoch) }
+        Ticket::at(address, id, Some(epoch))
     }
 
     pub fn rank_id(&self) -> RankId {
@@ -307,7 +314,7 @@ impl<R> Core<R> {
             Phase::Locating(state) => (state.located(team, out), Effect::Applied),
             other => (other, Effect::Stale),
         });
-        if effect == Effect::Applied {
+        if effect == Effect::Applied && self.stage(attempt) != Some(Stage::Locating) {
             self.receive_asked(attempt, out);
         }
         effect

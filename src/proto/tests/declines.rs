@@ -39,7 +39,8 @@ fn a_later_decline_replaces_a_parked_one_even_at_the_limit() {
     let failure = || Decline { reason: error(Cause::Cancelled), ..declining(0) };
     let mut ctx = Rank::alone().after([decline(MAPPED, failure()), decline(STREAM, failure())]);
     ctx.expect(decline(MAPPED, declining(0)), "+forget1");
-    let direction = Direction::Send { tokens: TOKENS, receivers: Some(1) };
+    let direction =
+        Direction::Send { tokens: TOKENS, receivers: Some(1), restarts_deadline: false };
     ctx.submit(Submission { direction, ..Submission::send(ID, TOKENS, tables()) });
     assert_eq!(ctx.result().unwrap_err().cause(), Cause::Declined);
 }

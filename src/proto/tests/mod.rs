@@ -1,5 +1,7 @@
 //! Direct tests of the core: each gives it inputs and compares its outputs, written as words.
 
+mod candidates;
+mod deadlines;
 mod declines;
 mod events;
 mod growth;
@@ -304,7 +306,11 @@ impl Rank {
 
     /// With a send that outlives receives, and is all ready.
     fn sending_to(mut self, receivers: u32) -> Self {
-        let direction = Direction::Send { tokens: TOKENS, receivers: Some(receivers) };
+        let direction = Direction::Send {
+            tokens: TOKENS,
+            receivers: Some(receivers),
+            restarts_deadline: false,
+        };
         self.submit(Submission { direction, ..Submission::send(ID, TOKENS, tables()) });
         self.after([ready(Part::ALL)])
     }

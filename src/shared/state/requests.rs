@@ -22,6 +22,7 @@ pub struct NewRequest {
     pub(crate) set: Arc<BlockSet>,
     pub readiness: Option<Readiness>,
     pub timeout: Option<Duration>,
+    pub ask_timeout: Option<Duration>,
     pub detached: bool,
     pub span: Arc<Span>,
 }
@@ -51,6 +52,8 @@ pub struct Receipt {
 pub(super) struct Tracking {
     pub submitted: Instant,
     pub timeout: Duration,
+    /// Takes the place of `timeout` the first time that the deadline is armed.
+    pub ask_timeout: Option<Duration>,
     /// Zero while it is open.
     duration: Duration,
     shipments: Vec<Shipment>,
@@ -62,8 +65,17 @@ pub(super) struct Tracking {
 
 impl Tracking {
     fn new(timeout: Duration, span: Option<Arc<Span>>) -> Self {
-        let (duration, shipments, task, threads) = Default::default();
-        Self { submitted: Instant::now(), timeout, duration, shipments, span, task, threads }
+        let (ask_timeout, duration, shipments, task, threads) = Default::default();
+        Self {
+            submitted: Instant::now(),
+            timeout,
+            ask_timeout,
+            duration,
+            shipments,
+            span,
+            task,
+            threads,
+        }
     }
 }
 
@@ -75,13 +87,16 @@ impl SharedState {
         request: NewRequest,
         first: impl FnOnce(Attempt) -> Option<Input>,
     ) -> Result<Attempt, (Error, Option<Arc<BlockSet>>)> {
-        let NewRequest { submission, set, readiness, timeout, detached, span } = request;
+        let NewRequest { submission, set, readiness, timeout, ask_timeout, detached, span } =
+            request;
         let mut outputs = Vec::new();
         let submitted =
             self.endpoint.submit(submission, InFlight(Some(set)), detached, &mut outputs);
         let attempt = submitted.map_err(|(error, lease)| (error, lease.into_quiet()))?;
         let timeout = timeout.unwrap_or(self.default_timeout).min(FOREVER);
-        self.tracking.insert(attempt, Tracking::new(timeout, Some(span)));
+        let ask_timeout = ask_timeout.map(|it| it.min(FOREVER));
+        self.tracking
+            .insert(attempt, Tracking { ask_timeout, ..Tracking::new(timeout, Some(span)) });
         self.carry_out(outputs);
         self.step_after_awaited(attempt, readiness, first(attempt));
         Ok(attempt)

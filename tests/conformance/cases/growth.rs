@@ -8,7 +8,7 @@ use crate::support::{PATIENCE, Rank, complete, dense};
 use crate::{failure, models};
 
 /// The blocks that prefill has allocated once it has seen `seen` tokens.
-fn allocated(rank: &Rank, whole: &Filled, seen: u32) -> Filled {
+pub fn allocated(rank: &Rank, whole: &Filled, seen: u32) -> Filled {
     let tables = whole.tables().iter().zip(rank.pool().layout().groups()).map(|(table, group)| {
         let known = match group.lifetime {
             Lifetime::Recurrent => u32::from(seen == whole.tokens()),
