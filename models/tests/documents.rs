@@ -41,7 +41,8 @@ fn the_code_cites_every_rule_and_no_other() {
 
 #[test]
 fn every_rule_names_checks_that_exist() {
-    let (library, mut named) = (library(), BTreeSet::new());
+    // Tests in a nested module are indented.
+    let (library, mut named) = (library().replace("    ", ""), BTreeSet::new());
     for (number, text) in rules() {
         let (_, checks) = text.split_once("*Checks:*").unwrap_or_else(|| panic!("R{number}"));
         let checks: Vec<_> =
