@@ -127,6 +127,9 @@ impl Driver {
                     self.alarms.set(Alarm::Stuck(attempt), at - self.drain_timeout / 2);
                 }
             }
+            DriverCommand::OpenUntil(flow, spec, deadline) => {
+                self.links.open_flow(flow, spec, deadline);
+            }
             DriverCommand::Ended { attempt, failed } => self.links.ended(attempt, failed),
             DriverCommand::Exit => self.life = Life::Draining,
             #[cfg(feature = "internals")]

@@ -5,7 +5,7 @@ use std::time::Instant;
 use super::InFlight;
 use crate::Cause;
 use crate::observe::{LinkStatus, Shipment};
-use crate::proto::{Attempt, Input, Output, Timer};
+use crate::proto::{Attempt, Flow, FlowSpec, Input, Output, Timer};
 
 /// For the driver, in order.
 #[derive(Debug)]
@@ -13,6 +13,8 @@ pub enum DriverCommand {
     /// An output about links, flows or a timer's end.
     Core(Output<InFlight>),
     Arm(Timer, Instant),
+    /// Opens a flow whose deadline is not that of its request's timer.
+    OpenUntil(Flow, FlowSpec, Option<Instant>),
     /// A receive or a hold is over, and needs its links no more.
     Ended {
         attempt: Attempt,

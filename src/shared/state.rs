@@ -185,6 +185,15 @@ impl SharedState {
                     let at = Instant::now() + self.length(timer);
                     self.commands.push(DriverCommand::Arm(timer, at));
                 }
+                // The timer may still run for the asks. The transfer's starts with the last of them.
+                Output::Open(flow, spec)
+                    if let Some(send) = self.tracking.get(&flow.attempt)
+                        && send.ask_timeout.is_some() =>
+                {
+                    let known = !self.core().awaits_askers(flow.attempt);
+                    let deadline = known.then(|| Instant::now() + send.timeout);
+                    self.commands.push(DriverCommand::OpenUntil(flow, spec, deadline));
+                }
                 // A held send's timer has no effect, and starts again when the last hold goes. Its
                 // flow is judged by that time.
                 Output::Open(flow, spec) if self.core().is_held(flow.attempt) => {
@@ -200,7 +209,8 @@ impl SharedState {
     fn length(&mut self, timer: Timer) -> Duration {
         match timer {
             Timer::Deadline(attempt) if let Some(request) = self.tracking.get_mut(&attempt) => {
-                request.ask_timeout.take().unwrap_or(request.timeout)
+                let first = !std::mem::replace(&mut request.armed, true);
+                request.ask_timeout.filter(|_| first).unwrap_or(request.timeout)
             }
             Timer::Deadline(_) | Timer::Forget(_) => self.default_timeout,
             Timer::Drain(_) => self.drain_timeout,

@@ -14,9 +14,11 @@ fn flood(
     decode: &Transceiver,
     prompt: &Filled,
     count: u64,
+    adjust: fn(SendRequest) -> SendRequest,
 ) -> Vec<Option<Cause>> {
     let begin = |id| {
-        let send = ctx.respond_and_send_async(SendRequest::new(id, prompt.clone())).unwrap();
+        let send =
+            ctx.respond_and_send_async(adjust(SendRequest::new(id, prompt.clone()))).unwrap();
         let lease = decode.pool().allocate(prompt.tokens()).unwrap();
         let request = ReceiveRequest::new(send.ticket().clone(), lease);
         (send, decode.request_and_receive_async(request).unwrap())
@@ -64,18 +66,30 @@ fn a_slow_link_completes_its_oldest_requests_and_sheds_the_rest() {
     let ((ctx, proxy), decode) = (proxied(&spec), lazy(&spec, Paging::new(400, 8)));
     // A request is 1 MiB, which takes at least 40 ms.
     proxy[0].pause_at_each_chunk(Duration::from_millis(10));
-    assert_shed(&ctx[0], &flood(&ctx[0], &decode, &random_prompt(&ctx[0], 8, 32 << 10), 400));
+    assert_shed(
+        &ctx[0],
+        &flood(&ctx[0], &decode, &random_prompt(&ctx[0], 8, 32 << 10), 400, |it| it),
+    );
 }
 
 /// Unlike orders make gen copy a byte at a time.
-#[test]
-fn a_mapped_link_sheds_by_the_deadline_of_ctx() {
+fn flood_a_mapped_link(adjust: fn(SendRequest) -> SendRequest) {
     let spec = spec(&Geometry::attention(1, 512, 1, Element::U8), Backend::Shm);
     let tokens = if cfg!(debug_assertions) { 16 } else { 1024 };
     let hasty = spec.clone().with(|config| config.kv_transfer_timeout = DEADLINE);
     let ctx = lazy(&hasty, Paging::new(1, tokens).with_order(Order::Hnd));
     let decode = lazy(&spec, Paging::new(4000, tokens).with_order(Order::Nhd));
-    assert_shed(&ctx, &flood(&ctx, &decode, &random_prompt(&ctx, tokens, 512), 4000));
+    assert_shed(&ctx, &flood(&ctx, &decode, &random_prompt(&ctx, tokens, 512), 4000, adjust));
+}
+
+#[test]
+fn a_mapped_link_sheds_by_the_deadline_of_ctx() {
+    flood_a_mapped_link(|it| it);
+}
+
+#[test]
+fn a_send_with_an_ask_timeout_is_shed_by_its_transfer_timeout() {
+    flood_a_mapped_link(|it| it.with_ask_timeout(1000 * DEADLINE));
 }
 
 #[test]

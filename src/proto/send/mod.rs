@@ -115,6 +115,10 @@ impl<R> Offering<R> {
         self.ready == [Part::ALL]
     }
 
+    pub fn awaits_askers(&self) -> bool {
+        self.restarts_deadline
+    }
+
     pub fn is_held(&self) -> bool {
         self.held
     }

@@ -32,6 +32,12 @@ impl<R> Core<R> {
         matches!(phase, Some(Phase::Offering(state)) if state.is_held())
     }
 
+    /// Whether a send's deadline has yet to start again for its askers.
+    pub fn awaits_askers(&self, send: Attempt) -> bool {
+        let phase = self.sessions.get(&send).map(|session| &session.phase);
+        matches!(phase, Some(Phase::Offering(state)) if state.awaits_askers())
+    }
+
     pub(super) fn grant_hold(
         &mut self,
         link: Link,

@@ -54,6 +54,7 @@ pub(super) struct Tracking {
     pub timeout: Duration,
     /// Takes the place of `timeout` the first time that the deadline is armed.
     pub ask_timeout: Option<Duration>,
+    pub armed: bool,
     /// Zero while it is open.
     duration: Duration,
     shipments: Vec<Shipment>,
@@ -70,6 +71,7 @@ impl Tracking {
             submitted: Instant::now(),
             timeout,
             ask_timeout,
+            armed: false,
             duration,
             shipments,
             span,
