@@ -67,6 +67,13 @@ fn counters(metrics: &Metrics, out: &mut DescriptorEncoder) -> fmt::Result {
             family.encode_family(&labels)?.encode_counter::<NoLabelSet, _, u64>(count, None)?;
         }
     }
+    let help = "Back ends that were passed over as busy, or for a failed path";
+    let mut family = out.encode_descriptor("failed_setups", help, None, Counter)?;
+    for backend in kvferry::Backend::ALL {
+        let labels = [("backend", backend.name())];
+        let count = metrics.failed_setups.get(backend).unwrap_or(&0);
+        family.encode_family(&labels)?.encode_counter::<NoLabelSet, _, u64>(count, None)?;
+    }
     Ok(())
 }
 

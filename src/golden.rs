@@ -94,6 +94,7 @@ fn frames() -> Vec<(&'static str, Frame)> {
         ("InUse", Frame::InUse),
         ("Unused", Frame::Unused),
         ("Deadline", Frame::Deadline { attempt, millis: 2000 }),
+        ("Prove", Frame::Prove),
     ]
 }
 
@@ -124,7 +125,7 @@ fn every_frame_has_the_bytes_of_its_example() {
 fn every_frame_of_version_1_has_the_bytes_of_its_example() {
     let changed = ["Directory", "Bind", "Ask", "Decline", "Offer", "Sealed"];
     let lacking = ["Confirm", "Hold", "Release", "Offer, later", "Model"];
-    let lacking = [&lacking[..], &["Vacate", "InUse", "Unused", "Deadline"]].concat();
+    let lacking = [&lacking[..], &["Vacate", "InUse", "Unused", "Deadline", "Prove"]].concat();
     let framed = |body: Vec<u8>| [vec![body.len() as u8, 0, 0, 0], body].concat();
     for (name, mut frame) in frames() {
         let mut stream = Vec::new();

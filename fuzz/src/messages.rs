@@ -251,7 +251,7 @@ impl Dice<'_> {
             18 => Frame::Model(self.text()),
             _ => {
                 let deadline = Frame::Deadline { attempt: self.attempt(), millis: self.any() };
-                self.pick(&[Frame::Vacate, Frame::InUse, Frame::Unused, deadline])
+                self.pick(&[Frame::Vacate, Frame::InUse, Frame::Unused, deadline, Frame::Prove])
             }
         })
     }

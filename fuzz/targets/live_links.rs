@@ -240,6 +240,7 @@ impl Rank {
                 LinkOutput::Attach { link, .. } => {
                     self.connection(link).awaited = Awaited::Attached
                 }
+                LinkOutput::Prove(_) => unreachable!("no back end here has a path of its own"),
                 LinkOutput::Open { link, binding, .. } => {
                     let connection = self.connection(link);
                     assert!(

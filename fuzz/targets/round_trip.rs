@@ -42,6 +42,7 @@ fn check_version_1(frame: &Frame) {
     let carried = carry(1, frame).map_err(|error| error.cause());
     let expected = match frame.clone() {
         Frame::Model(_)
+        | Frame::Prove
         | Frame::Vacate
         | Frame::InUse
         | Frame::Unused

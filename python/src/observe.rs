@@ -70,5 +70,8 @@ pub fn metrics(py: Python<'_>, metrics: Metrics) -> Dict<'_> {
         granted_holds: metrics.granted_holds,
         links: metrics.links,
         closed_connections: by_name(metrics.closed_connections),
+        failed_setups: BTreeMap::from_iter(
+            metrics.failed_setups.into_iter().map(|(backend, count)| (backend.name(), count))
+        ),
     )
 }

@@ -2,6 +2,7 @@
 //!
 //! All calls come from the driver's thread and must not wait for a peer or a device.
 
+use super::{Chores, Pending};
 use crate::layout::{End, Tile};
 use crate::wire::Label;
 use crate::{Error, Result};
@@ -100,8 +101,18 @@ pub trait Carrier {
     }
 }
 
+/// A carrier's way to its peer, where the link's heartbeats say nothing of it.
+pub trait Path {
+    /// Ctx starts to send test bytes. Gen's step ends once they have arrived and been checked.
+    fn prove(&mut self, chores: &Chores) -> Pending<()>;
+
+    /// A heartbeat period has passed, in which the peer did or did not answer on the link's socket.
+    /// Fails if the path has stalled, and so does a proof that is under way.
+    fn tick(&mut self, peer_answers: bool) -> Result<()>;
+}
+
 /// A peer's regions, mapped into this process until this is dropped.
-pub trait Mapping {
+pub trait Mapping: Send {
     /// Each region's address. Each is at least as large as was asked for.
     fn bases(&self) -> &[u64];
 }

@@ -13,8 +13,8 @@ use serde::{Deserialize, Serialize};
 
 use super::Mapping;
 use super::pages::{HUGE_PAGE, Pages};
-use crate::error::{ensure, error};
-use crate::{Result, wire};
+use crate::error::{ensure, error, from_os};
+use crate::{Cause, Result, wire};
 
 /// Where a peer finds a segment.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -102,7 +102,7 @@ fn map(locator: &Locator, size: u64) -> Result<Pages> {
     };
     let path = format!("/proc/{}/fd/{}", locator.process, locator.descriptor);
     ensure!(is_segment(&path), Unavailable, "ctx is on another host, user or process namespace");
-    let failed = |why: std::io::Error| error!(Unavailable, "cannot map ctx's pool: {why}");
+    let failed = |why| from_os(Cause::Unavailable, "cannot map ctx's pool", &why);
     let file = File::open(&path).map_err(failed)?;
     // A file that could shrink would turn a read into a fatal signal.
     let fixed = rustix::fs::fcntl_get_seals(&file).is_ok_and(|it| it.contains(SealFlags::SHRINK));

@@ -11,9 +11,9 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use super::Pieces;
 use super::cuda::Device;
 use super::pages::Pages;
+use super::{Chores, Pieces};
 use crate::Result;
 use crate::error::error;
 
@@ -109,13 +109,25 @@ impl Arena {
     }
 
     /// Memory that kernels can reach: on the device, or else pinned on the host.
-    pub fn cuda(device: &Arc<Device>, bytes: u64, on_device: bool) -> Result<Rc<Self>> {
-        Ok(Self::over(Reserve::cuda(device, bytes, on_device)?, Some(device.clone())))
+    pub async fn cuda(
+        device: &Arc<Device>,
+        bytes: u64,
+        on_device: bool,
+        chores: &Chores,
+    ) -> Result<Rc<Self>> {
+        let for_chore = device.clone();
+        let reserve = chores.ask(move || Reserve::cuda(&for_chore, bytes, on_device)).await?;
+        Ok(Self::over(reserve, Some(device.clone())))
     }
 
     fn over(reserve: Reserve, device: Option<Arc<Device>>) -> Rc<Self> {
         let (spares, pinning, stalled) = Default::default();
         Rc::new(Self { main: Parts::new(reserve), spares, device, pinning, stalled })
+    }
+
+    /// Where the memory that is no spare begins.
+    pub fn address(&self) -> u64 {
+        self.main.reserve.address
     }
 
     /// Its size without spares.

@@ -103,7 +103,9 @@ impl Launch {
         poll.registry()
             .register(&mut *self.listener, LISTENER, Interest::READABLE)
             .map_err(failed)?;
-        let backends = Backends::new(&self.pool, &self.config, is_loopback(&self.bound), registry)?;
+        let on_loopback = is_loopback(&self.bound);
+        let backends =
+            Backends::new(&self.pool, &self.config, on_loopback, registry, waker.clone())?;
         let copier: Box<dyn Copier> = match (self.copier, self.pool.device()) {
             (Some(copier), _) => copier,
             (None, Some(device)) => device.copier(self.config.gpu_share, waker.clone())?,

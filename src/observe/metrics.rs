@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::{Cause, Side, Usage};
+use crate::{Backend, Cause, Side, Usage};
 
 const LATENCY_BOUNDS: [f64; 16] = [
     0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5,
@@ -80,6 +80,8 @@ pub struct Metrics {
     pub links: u64,
     /// Connections that have closed, by why.
     pub closed_connections: BTreeMap<Cause, u64>,
+    /// How often a back end was passed over on this rank, because it was busy or its path failed.
+    pub failed_setups: BTreeMap<Backend, u64>,
 }
 
 impl Metrics {

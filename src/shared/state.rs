@@ -146,6 +146,9 @@ impl SharedState {
             DriverEvent::Input(input) => drop(self.step(input)),
             DriverEvent::Moved(attempt, shipment) => self.note_shipment(attempt, shipment),
             DriverEvent::LinkUp(link, status) => drop(self.links.insert(link, status)),
+            DriverEvent::PassedOver(backend) => {
+                *self.metrics.failed_setups.entry(backend).or_default() += 1;
+            }
             DriverEvent::Closed(link, cause) => {
                 self.links.remove(&link);
                 *self.metrics.closed_connections.entry(cause).or_default() += 1;

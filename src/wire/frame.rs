@@ -105,6 +105,8 @@ pub enum Frame {
         attempt: Attempt,
         millis: u32,
     },
+    /// Gen asks for test bytes over the back end last accepted. Since version 2.
+    Prove,
 }
 
 impl Frame {

@@ -28,6 +28,7 @@ mod holds;
 mod identity;
 mod idle;
 mod independent;
+mod joining;
 mod layouts;
 mod limits;
 mod liveness;

@@ -294,6 +294,7 @@ impl<'a> RankTurn<'a> {
                 let streamed = attached.map(|()| is_streamed(Some(backend)));
                 return Ok(Some(LinkInput::Handshake(link, HandshakeEvent::Attached(streamed))));
             }
+            LinkOutput::Prove(_) => return Err(LinkProperty::Orderly),
             LinkOutput::Open { link, binding, .. } => {
                 let backend = match (end(self.rank, link)?, binding.routes.is_empty()) {
                     (LinkEnd::Bare, true) => None,

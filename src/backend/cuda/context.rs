@@ -1,11 +1,12 @@
 //! Loads the driver, enters a primary context, and names the driver's errors.
 
-use std::ffi::{CStr, c_int};
+use std::ffi::{CStr, c_char, c_int};
 use std::marker::PhantomData;
 use std::{fmt, ptr};
 
 use cudarc::driver::sys::{self, CUresult, CUstreamCaptureMode};
 
+use super::library;
 use crate::error::{ensure, error};
 use crate::{Error, Result};
 
@@ -14,10 +15,19 @@ const OLDEST_DRIVER: c_int = 12_000;
 
 /// Calls a driver function, and returns a [`Fault`] that names it unless it succeeds.
 macro_rules! call {
+    (@any $argument:expr) => { _ };
+    (@raw $function:ident($($argument:expr),*)) => {{
+        static ADDRESS: std::sync::OnceLock<usize> = std::sync::OnceLock::new();
+        let like: unsafe fn($(call!(@any $argument)),*) -> _ = cudarc::driver::sys::$function;
+        match $crate::backend::cuda::library::find(like, stringify!($function), &ADDRESS) {
+            Some(function) => function($($argument),*),
+            None => cudarc::driver::sys::CUresult::CUDA_ERROR_NOT_SUPPORTED as u32,
+        }
+    }};
     ($function:ident($($argument:expr),* $(,)?)) => {
         $crate::backend::cuda::context::Fault::check(
             stringify!($function),
-            cudarc::driver::sys::$function($($argument),*),
+            call!(@raw $function($($argument),*)),
         )
     };
 }
@@ -28,21 +38,21 @@ pub(super) use call;
 pub struct Fault {
     function: &'static str,
     code: u32,
-    name: &'static CStr,
 }
 
 impl Fault {
-    pub fn check(function: &'static str, result: CUresult) -> Result<(), Self> {
-        if result == CUresult::CUDA_SUCCESS {
-            return Ok(());
-        }
+    pub fn check(function: &'static str, code: u32) -> Result<(), Self> {
+        if code == CUresult::CUDA_SUCCESS as u32 { Ok(()) } else { Err(Self { function, code }) }
+    }
+
+    fn name(self) -> Option<&'static CStr> {
+        type Namer = unsafe extern "C" fn(u32, *mut *const c_char) -> u32;
         let mut name = ptr::null();
-        // SAFETY: the driver has just answered. It gives a static string, or none.
-        let name = unsafe {
-            let _ = sys::cuGetErrorName(result, &mut name);
-            if name.is_null() { c"an unnamed error" } else { CStr::from_ptr(name) }
-        };
-        Err(Self { function, code: result as u32, name })
+        // SAFETY: `cuda.h` declares it so. It gives a static string, or none.
+        unsafe {
+            library::get()?.get::<Namer>("cuGetErrorName").ok()?(self.code, &mut name);
+            (!name.is_null()).then(|| CStr::from_ptr(name))
+        }
     }
 
     pub fn is(self, result: CUresult) -> bool {
@@ -66,13 +76,15 @@ impl Fault {
             CUDA_ERROR_INVALID_PC,
             CUDA_ERROR_LAUNCH_FAILED,
         ];
-        fatal.into_iter().any(|result| self.is(result))
+        // CONTAINED, TENSOR_MEMORY_LEAK and MPS_CLIENT_TERMINATED, which cudarc may not name.
+        fatal.into_iter().any(|result| self.is(result)) || [226, 721, 810].contains(&self.code)
     }
 }
 
 impl fmt::Display for Fault {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} gave {} ({})", self.function, self.name.to_string_lossy(), self.code)
+        let name = self.name().unwrap_or(c"an unnamed error").to_string_lossy();
+        write!(f, "{} gave {name} ({})", self.function, self.code)
     }
 }
 
@@ -102,8 +114,7 @@ pub struct Context {
 
 impl Context {
     pub fn retain(ordinal: u32) -> Result<Self> {
-        // SAFETY: this runs the driver library's initialisers, which is what loading it means.
-        let present = unsafe { sys::is_culib_present() };
+        let present = library::get().is_some();
         ensure!(present, Unavailable, "CUDA needs an NVIDIA driver, and libcuda was not found");
         let unusable = |fault| error!(Unavailable, "CUDA cannot use GPU {ordinal}: {fault}");
         let (mut version, mut count) = (0, 0);
@@ -120,16 +131,14 @@ impl Context {
 
     fn of_visible(ordinal: u32, cuda: &str) -> Result<Self, Fault> {
         let attribute = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
-        let (mut device, mut count, mut name, mut raw) = (0, 0, [0u8; 256], ptr::null_mut());
-        // SAFETY: the outputs are locals, and the name's length is stated.
+        let (mut device, mut count, mut raw) = (0, 0, ptr::null_mut());
+        // SAFETY: the outputs are locals.
         unsafe {
             call!(cuDeviceGet(&mut device, ordinal as c_int))?;
             call!(cuDeviceGetAttribute(&mut count, attribute, device))?;
-            call!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as c_int, device))?;
             call!(cuDevicePrimaryCtxRetain(&mut raw, device))?;
         }
-        let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy();
-        let description = format!("{name}, driver for {cuda}");
+        let description = format!("{}, driver for {cuda}", super::peers::name(ordinal)?);
         Ok(Self { raw: DriverObject(raw), ordinal, multiprocessors: count as u32, description })
     }
 
@@ -174,8 +183,16 @@ impl Drop for Entered {
     fn drop(&mut self) {
         // SAFETY: this undoes `enter`, on the same thread.
         unsafe {
-            let _ = sys::cuThreadExchangeStreamCaptureMode(&mut self.mode);
-            let _ = sys::cuCtxPopCurrent_v2(&mut ptr::null_mut());
+            let _ = call!(cuThreadExchangeStreamCaptureMode(&mut self.mode));
+            let _ = call!(cuCtxPopCurrent_v2(&mut ptr::null_mut()));
         }
     }
+}
+
+#[test]
+fn a_newer_drivers_codes_are_told_apart() {
+    let fault = |code| Fault::check("cuEventQuery", code).unwrap_err();
+    assert!([700, 226, 721, 810].into_iter().all(|code| fault(code).ended_all_work()));
+    assert!(!fault(9_999).ended_all_work());
+    assert_eq!(fault(9_999).to_string(), "cuEventQuery gave an unnamed error (9999)");
 }

@@ -28,6 +28,8 @@ pub struct Device {
     kernels: Mutex<Option<&'static Kernels>>,
     /// Idle launchers. To free one would wait for the whole device.
     launchers: Mutex<Vec<Launcher>>,
+    /// Test bytes for peers. They are never freed, since a peer may have them mapped.
+    pub(super) sample: Mutex<Option<Export>>,
 }
 
 impl Device {
@@ -42,6 +44,7 @@ impl Device {
             watchers: StreamWatchers::default(),
             kernels: Mutex::default(),
             launchers: Mutex::default(),
+            sample: Mutex::default(),
         });
         devices.insert(ordinal, device.clone());
         Ok(device)
@@ -80,6 +83,18 @@ impl Device {
         let (_entered, stream) = (self.context.enter()?, Stream::new(self.context)?);
         // SAFETY: the caller vouches for the range.
         unsafe { call!(cuMemsetD8Async(address, value, bytes as usize, stream.raw())) }?;
+        Ok(stream.finish()?)
+    }
+
+    /// Copies host memory to the device, and waits.
+    ///
+    /// # Safety
+    /// The range must be this device's memory, and not in use.
+    pub unsafe fn write(&self, address: u64, from: &[u8]) -> Result<()> {
+        let (_entered, stream) = (self.context.enter()?, Stream::new(self.context)?);
+        let host = from.as_ptr().cast();
+        // SAFETY: the caller vouches for the range, and the slice outlives the wait.
+        unsafe { call!(cuMemcpyHtoDAsync_v2(address, host, from.len(), stream.raw())) }?;
         Ok(stream.finish()?)
     }
 

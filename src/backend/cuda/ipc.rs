@@ -6,23 +6,28 @@ use std::collections::btree_map::Entry;
 use std::mem;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use cudarc::driver::sys::{self, CUresult};
 
 use super::connect_info::{CudaConnectInfo, IpcHandle, Region, check_size};
 use super::context::{Context, Fault, call};
 use super::{lock, memory};
-use crate::Result;
 use crate::backend::Mapping;
-use crate::error::{ensure, error};
+use crate::error::{ensure, error, from_os};
+use crate::{Cause, Result, wire};
 
 /// This host's and this process's names on a connect info.
-static IDENTITY: LazyLock<Result<(String, u64)>> = LazyLock::new(|| {
+fn identity() -> Result<(String, u64)> {
+    static IDENTITY: OnceLock<(String, u64)> = OnceLock::new();
+    if let Some(known) = IDENTITY.get() {
+        return Ok(known.clone());
+    }
     let host = std::fs::read_to_string("/proc/sys/kernel/random/boot_id")
-        .map_err(|cause| error!(Unavailable, "CUDA IPC needs the host's boot id: {cause}"))?;
-    Ok((host, getrandom::u64().map_err(|cause| error!(Backend, "no random numbers: {cause}"))?))
-});
+        .map_err(|why| from_os(Cause::Unavailable, "CUDA IPC needs the host's boot id", &why))?;
+    let process = wire::random_id()?;
+    Ok(IDENTITY.get_or_init(|| (host, process)).clone())
+}
 
 /// Live exports, since a process cannot open its own handles.
 static OFFERS: Mutex<BTreeMap<u64, ExportRecord>> = Mutex::new(BTreeMap::new());
@@ -68,7 +73,7 @@ pub fn export(
     owner: Arc<dyn Any + Send + Sync>,
 ) -> Result<Export> {
     static EXPORTS: AtomicU64 = AtomicU64::new(0);
-    let (_entered, (host, process)) = (context.enter()?, IDENTITY.clone()?);
+    let (_entered, (host, process)) = (context.enter()?, identity()?);
     let number = EXPORTS.fetch_add(1, Ordering::Relaxed);
     let described = regions.iter().enumerate().map(|(index, &region)| describe(index, region));
     let described = described.collect::<Result<_>>()?;
@@ -102,7 +107,7 @@ fn describe(index: usize, (address, bytes): (u64, u64)) -> Result<Region> {
 struct Imported {
     bases: Vec<u64>,
     /// Whatever keeps the bases valid.
-    _held: Box<dyn Any>,
+    _held: Box<dyn Any + Send>,
 }
 
 impl Mapping for Imported {
@@ -116,7 +121,7 @@ pub fn import(
     connect_info: &[u8],
     sizes: &[u64],
 ) -> Result<Box<dyn Mapping>> {
-    let (_entered, (host, process)) = (context.enter()?, IDENTITY.clone()?);
+    let (_entered, (host, process)) = (context.enter()?, identity()?);
     let connect_info = CudaConnectInfo::decode(connect_info, &host, sizes)?;
     if connect_info.process == process {
         return Ok(Box::new(borrow(context, connect_info.export, sizes)?));
@@ -138,6 +143,9 @@ pub fn import(
 }
 
 fn unreachable(fault: Fault) -> crate::Error {
+    if fault.is(CUresult::CUDA_ERROR_OUT_OF_MEMORY) {
+        return error!(Busy, "cannot map the peer's GPU memory now: {fault}");
+    }
     error!(Unavailable, "cannot map the peer's GPU memory, which needs peer access to it: {fault}")
 }
 
@@ -187,7 +195,7 @@ impl Opened {
             let handle = mem::transmute::<IpcHandle, sys::CUipcMemHandle>(handle);
             call!(cuIpcOpenMemHandle_v2(&mut base, handle, flags))?;
             memory::extent(base).map(|mapped| base..mapped.end).inspect_err(|_| {
-                let _ = sys::cuIpcCloseMemHandle(base);
+                let _ = call!(cuIpcCloseMemHandle(base));
             })
         }
     }

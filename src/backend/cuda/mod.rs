@@ -6,7 +6,9 @@ mod copier;
 mod device;
 mod ipc;
 mod launcher;
+mod library;
 mod memory;
+mod peers;
 mod readiness;
 mod ring;
 mod step;
@@ -18,8 +20,4 @@ mod waiter;
 pub use device::Device;
 pub use ipc::Export;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+use super::lock;

@@ -1,62 +1,90 @@
-//! UCX contexts, which hold the transports, the devices and a cache of registered memory.
+//! A rank's UCX context: its transports, its devices and its registered memory.
 
 use std::ffi::CString;
-use std::os::fd::OwnedFd;
+use std::ops::Range;
 use std::ptr::{null, null_mut};
+use std::sync::Mutex;
 
-use rustix::event::epoll;
-
+use super::lanes::{is_verbs, needs_own_worker};
 use super::library::{OLDEST, Ucp, printed};
-use super::settings::{Setting, spelling};
+use super::settings::{self, MODERN, Setting, spelling};
 use super::sys::*;
-use crate::Cause::Unavailable;
+use crate::Cause::{Busy, Unavailable};
 use crate::Result;
-use crate::error::error;
+use crate::backend::{lock, scarcity};
+use crate::error::ensure;
 
-/// What a rank's links share.
-pub struct UcxOptions {
-    pub ucp: &'static Ucp,
-    /// As this release spells them.
-    settings: Vec<Setting>,
-    pub takes_device_memory: bool,
-    /// An epoll set of every port's wake-up descriptor.
-    pub wakeups: OwnedFd,
+/// What the queues of one side's worker may pin, with up to eight adapters.
+const WORKER_PINS: u64 = 128 << 20;
+
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// UCX may listen on no other network device, unless the user names one.
+    pub loopback_only: bool,
+    /// The most staging memory that will be registered.
+    pub staging_bytes: u64,
+    /// In place of `UCX_TLS`.
+    pub transports: Option<String>,
 }
 
-impl UcxOptions {
-    /// Starts UCX twice: once to learn which transports it finds, then to try their settings.
-    pub fn new(settings: &[Setting]) -> Result<Self> {
-        let ucp = Ucp::get()?;
-        let spelled = |found: &str| -> Vec<Setting> {
-            let is_present = |transport: &str| found.contains(&format!(" {transport}/"));
-            let spell = |&(key, value)| Some((spelling(key, ucp.version, is_present)?, value));
-            settings.iter().filter_map(spell).collect()
-        };
-        let found = Context::start(ucp, &spelled(""))?.report()?;
-        let settings = spelled(&found);
-        let takes_device_memory = Context::start(ucp, &settings)?.takes_device_memory()?;
-        let wakeups = epoll::create(epoll::CreateFlags::CLOEXEC)
-            .map_err(|why| error!(Backend, "no descriptor for UCX's wake-ups: {why}"))?;
-        Ok(Self { ucp, settings, takes_device_memory, wakeups })
-    }
+pub struct Transport {
+    /// As `transport/device`.
+    pub name: String,
+    /// The number of its memory domain.
+    domain: u32,
+}
 
-    pub fn context(&self) -> Result<Context> {
-        Context::start(self.ucp, &self.settings)
-    }
+struct Registration {
+    range: Range<u64>,
+    handle: Handle,
+    _owner: Box<dyn Send>,
 }
 
 pub struct Context {
-    ucp: &'static Ucp,
+    pub ucp: &'static Ucp,
     pub handle: Handle,
+    pub transports: Vec<Transport>,
+    pub takes_device_memory: bool,
+    registered: Mutex<Vec<Registration>>,
 }
 
+// SAFETY: the context is made for workers on several threads, so UCX locks it.
+unsafe impl Send for Context {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Context {}
+
 impl Context {
-    fn start(ucp: &'static Ucp, settings: &[Setting]) -> Result<Self> {
+    /// Starts UCX twice: once to learn which transports it finds, then with their settings.
+    pub fn start(options: &Options) -> Result<Self> {
+        let ucp = Ucp::get()?;
+        let mut chosen = options.transports.clone().or_else(|| std::env::var("UCX_TLS").ok());
+        let listens = options.loopback_only && settings::allows_tcp(chosen.as_deref());
+        let is_set = |name: &str| std::env::var_os(name).is_some();
+        let defaults = settings::defaults(ucp.version, listens, is_set);
+        let start = |found: &[Transport], chosen: Option<&str>| {
+            let is_present = |wanted: &str| found.iter().any(|it| it.kind() == wanted);
+            let spell = |&(key, value)| Some((spelling(key, ucp.version, is_present)?, value));
+            let spelled = defaults.iter().filter_map(spell).chain(chosen.map(|it| ("TLS", it)));
+            Self::with(ucp, &spelled.collect::<Vec<_>>())
+        };
+        let mut found = std::mem::take(&mut start(&[], chosen.as_deref())?.transports);
+        if found.iter().any(|it| is_verbs(it.kind())) {
+            check_verbs(ucp, options.staging_bytes)?;
+            if found.iter().any(|it| needs_own_worker(it.kind())) {
+                found.retain(|it| !needs_own_worker(it.kind()));
+                chosen = Some(settings::for_shared_workers(chosen.as_deref()));
+            }
+        }
+        start(&found, chosen.as_deref())
+    }
+
+    fn with(ucp: &'static Ucp, settings: &[Setting]) -> Result<Self> {
         let config = Config::read(ucp)?;
         settings.iter().try_for_each(|(key, value)| config.set(key, value))?;
         let params = ContextParams {
-            field_mask: UCP_PARAM_FIELD_FEATURES,
+            field_mask: UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
             features: UCP_FEATURE_AM | UCP_FEATURE_WAKEUP,
+            mt_workers_shared: 1,
             ..Default::default()
         };
         let (mut handle, (major, minor)) = (null_mut(), OLDEST);
@@ -64,28 +92,133 @@ impl Context {
         let status =
             unsafe { (ucp.ucp_init_version)(major, minor, &params, config.handle, &mut handle) };
         ucp.check(Unavailable, "start with its UCX_* settings", status)?;
-        Ok(Self { ucp, handle })
-    }
-
-    fn report(&self) -> Result<String> {
-        // SAFETY: the context is live.
-        printed(|to| unsafe { (self.ucp.ucp_context_print_info)(self.handle, to) })
-    }
-
-    fn takes_device_memory(&self) -> Result<bool> {
+        let (transports, registered) = Default::default();
+        let mut context = Self { ucp, handle, transports, takes_device_memory: false, registered };
         let mut info =
             ContextInfo { field_mask: UCP_ATTR_FIELD_MEMORY_TYPES, ..Default::default() };
         // SAFETY: the context is live.
-        let status = unsafe { (self.ucp.ucp_context_query)(self.handle, &mut info) };
-        self.ucp.check(Unavailable, "list its memory types", status)?;
-        Ok(info.memory_types & (1 << UCS_MEMORY_TYPE_CUDA) != 0)
+        let (status, report) = unsafe {
+            let status = (ucp.ucp_context_query)(handle, &mut info);
+            (status, printed(|to| (ucp.ucp_context_print_info)(handle, to))?)
+        };
+        ucp.check(Unavailable, "list its memory types", status)?;
+        context.takes_device_memory = info.memory_types & (1 << UCS_MEMORY_TYPE_CUDA) != 0;
+        context.transports = report.lines().filter_map(Transport::parse).collect();
+        Ok(context)
+    }
+
+    pub fn is_modern(&self) -> bool {
+        self.ucp.version >= MODERN
+    }
+
+    pub fn has(&self, kind: &str) -> bool {
+        self.transports.iter().any(|it| it.kind() == kind)
+    }
+
+    pub fn has_verbs(&self) -> bool {
+        self.transports.iter().any(|it| is_verbs(it.kind()))
+    }
+
+    /// Registers memory until the context ends, unless that has been done. One thread at a time.
+    ///
+    /// # Safety
+    /// The memory must stay allocated while a link may use it, as `owner` may see to.
+    pub unsafe fn register(
+        &self,
+        address: u64,
+        bytes: u64,
+        on_device: bool,
+        owner: Box<dyn Send>,
+    ) -> Result<()> {
+        if self.registration(address, bytes).is_some() {
+            return Ok(());
+        }
+        let params = MemoryParams {
+            field_mask: UCP_MEM_MAP_PARAM_FIELD_ADDRESS
+                | UCP_MEM_MAP_PARAM_FIELD_LENGTH
+                | UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE,
+            address: address as _,
+            length: bytes as usize,
+            memory_type: if on_device { UCS_MEMORY_TYPE_CUDA } else { UCS_MEMORY_TYPE_HOST },
+            ..Default::default()
+        };
+        let mut handle = null_mut();
+        // SAFETY: the context is live, and the caller vouches for the memory.
+        let status = unsafe { (self.ucp.ucp_mem_map)(self.handle, &params, &mut handle) };
+        self.ucp.check(Busy, &format!("register {bytes} bytes (see `ulimit -l`)"), status)?;
+        let range = address..address + bytes;
+        lock(&self.registered).push(Registration { range, handle, _owner: owner });
+        Ok(())
+    }
+
+    /// The handle of the registered memory that holds these bytes.
+    pub fn registration(&self, address: u64, bytes: u64) -> Option<Handle> {
+        let holds =
+            |it: &&Registration| it.range.start <= address && address + bytes <= it.range.end;
+        lock(&self.registered).iter().find(holds).map(|it| it.handle)
+    }
+
+    /// Whether an RDMA adapter took the registration that holds this address. UCX skips, without a
+    /// word, the adapters that cannot reach a kind of memory.
+    pub fn reaches_adapter(&self, address: u64) -> Result<bool> {
+        let Some(registration) = self.registration(address, 1) else { return Ok(false) };
+        let (ucp, mut key, mut bytes) = (self.ucp, null_mut(), 0);
+        // SAFETY: the registration is live. A packed key starts with a bit for each of its domains.
+        let domains = unsafe {
+            let status = (ucp.ucp_rkey_pack)(self.handle, registration, &mut key, &mut bytes);
+            ucp.check(Unavailable, "describe registered memory", status)?;
+            let domains = if bytes >= 8 { key.cast::<u64>().read_unaligned() } else { 0 };
+            (ucp.ucp_rkey_buffer_release)(key);
+            domains
+        };
+        let took = |it: &Transport| domains.checked_shr(it.domain).is_some_and(|it| it & 1 == 1);
+        Ok(self.transports.iter().any(|it| is_verbs(it.kind()) && took(it)))
+    }
+}
+
+/// Refuses RDMA where it is known to end badly, before UCX opens any queue.
+fn check_verbs(ucp: &Ucp, staging_bytes: u64) -> Result<()> {
+    let (major, minor) = ucp.version;
+    ensure!(
+        ucp.version >= MODERN,
+        Unavailable,
+        "UCX {major}.{minor} is not used with RDMA devices, because UCX 1.13 aborts the process \
+         when a peer or the fabric fails: install 1.16 or later, or set UCX_TLS=^ib"
+    );
+    let (limit, needed) = (scarcity::pinning_limit(), staging_bytes + WORKER_PINS);
+    let limit = limit.unwrap_or(u64::MAX);
+    ensure!(
+        limit >= needed,
+        Unavailable,
+        "RDMA pins up to {} MiB, and `ulimit -l` allows {} KiB: raise it, or grant CAP_IPC_LOCK",
+        needed >> 20,
+        limit >> 10
+    );
+    Ok(())
+}
+
+impl Transport {
+    /// Takes a line such as `# resource 1  :  md 1  dev 1  flags -- tcp/lo`.
+    fn parse(line: &str) -> Option<Self> {
+        let mut words = line.split_once(" resource ")?.1.split_whitespace();
+        let domain = words.by_ref().skip_while(|&word| word != "md").nth(1)?.parse().ok()?;
+        Some(Self { name: words.last()?.into(), domain })
+    }
+
+    fn kind(&self) -> &str {
+        self.name.split('/').next().unwrap_or_default()
     }
 }
 
 impl Drop for Context {
     fn drop(&mut self) {
-        // SAFETY: a port destroys its worker before it drops its context.
-        unsafe { (self.ucp.ucp_cleanup)(self.handle) };
+        // SAFETY: each worker holds the context, so none is left to use a registration.
+        unsafe {
+            for registration in lock(&self.registered).iter() {
+                (self.ucp.ucp_mem_unmap)(self.handle, registration.handle);
+            }
+            (self.ucp.ucp_cleanup)(self.handle);
+        }
     }
 }
 

@@ -24,15 +24,38 @@ impl Lanes {
         Self(names)
     }
 
-    /// The shortest runs that go faster as a list than packed into one.
+    fn kinds(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().filter_map(|name| name.split('/').next())
+    }
+
+    /// Whether any lane leaves the host's memory and buses.
+    pub fn use_network(&self) -> bool {
+        self.0.is_empty() || self.kinds().any(|kind| kind == "tcp" || is_verbs(kind))
+    }
+
+    /// Whether any lane can move device memory by itself.
+    pub fn fetch_device_memory(&self) -> bool {
+        self.kinds().any(|kind| kind == "cuda_ipc" || is_verbs(kind))
+    }
+
+    /// The shortest runs that go faster as a list than packed into one. A pool never meets a
+    /// transport that has keys: it would be registered, and every key that UCX makes allows writes.
     pub fn direct_from(&self) -> u64 {
-        match self.0.first().and_then(|name| name.split_once('/')) {
-            Some(("posix" | "sysv" | "xpmem", _)) => 4 << 10,
-            Some(("tcp", _)) => 16 << 10,
-            // A network connect info fetches only a single run by itself, and the processor copies a list.
-            _ => 256 << 10,
+        let keyless = |kind| matches!(kind, "posix" | "sysv" | "tcp" | "cuda_ipc" | "cuda_copy");
+        match self.kinds().next().filter(|_| self.kinds().all(keyless)) {
+            Some("posix" | "sysv") => 4 << 10,
+            Some("tcp") => 16 << 10,
+            _ => u64::MAX,
         }
     }
+}
+
+pub fn is_verbs(kind: &str) -> bool {
+    ["rc_", "dc_", "ud_", "gga_", "srd"].iter().any(|prefix| kind.starts_with(prefix))
+}
+
+pub fn needs_own_worker(kind: &str) -> bool {
+    matches!(kind, "posix" | "sysv" | "xpmem" | "tcp")
 }
 
 impl fmt::Display for Lanes {

@@ -4,18 +4,22 @@
 //! signal handlers, patches `mmap` and its kin in libc, and tests the patches by moving the program
 //! break up and back without malloc's lock. That unmaps what the main heap gained meanwhile.
 //!
-//! So the initialiser is told to do none of this. If the patches are allowed again afterwards, UCX
-//! makes them when a context needs them, and then tests them without moving the break.
+//! So the initialiser is told to do none of this, and kvferry's context needs no patch. They are
+//! allowed again afterwards for the process's other users of UCX, which makes them when a context
+//! needs them, and then tests them without moving the break.
 
 use std::error::Error as _;
 use std::ffi::{CStr, OsStr, c_void};
 use std::ops::Deref;
-use std::sync::LazyLock;
+use std::sync::Mutex;
 
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
 use super::environment;
-use super::sys::{Functions, MemoryOptions, Status, UCM_MMAP_HOOK_BISTRO, UCS_OK};
+use super::sys::{
+    Functions, MemoryOptions, Status, UCM_MMAP_HOOK_BISTRO, UCS_ERR_NO_MEMORY, UCS_OK,
+};
+use crate::backend::lock;
 use crate::error::{ensure, error};
 use crate::{Cause, Error, Result};
 
@@ -34,6 +38,9 @@ const HOOK_MODE: &str = "UCX_MEM_MMAP_HOOK_MODE";
 /// environment, before any call could change them.
 const WHILE_LOADING: [(&str, &str); 3] =
     [(HOOK_MODE, "none"), ("UCX_HANDLE_ERRORS", "none"), ("UCX_DEBUG_SIGNO", "0")];
+
+/// How the loader, which sets no error number, says that descriptors or memory ran out.
+const SHORTAGES: [&str; 3] = ["Too many open files", "allocate memory", "failed to map"];
 
 const ADVICE: &str = "install UCX 1.13 or later (Debian's libucx0, conda-forge's ucx, or PyPI's \
     libucx-cu13), and set KVFERRY_UCX_LIBRARY to its libucp.so.0 if the loader does not find it";
@@ -55,16 +62,24 @@ impl Deref for Ucp {
 
 impl Ucp {
     pub fn get() -> Result<&'static Self> {
-        static LOADED: LazyLock<Result<Ucp>> = LazyLock::new(|| {
-            let named = std::env::var_os("KVFERRY_UCX_LIBRARY");
-            Ucp::load(named.as_deref().unwrap_or("libucp.so.0".as_ref()))
-        });
-        LOADED.as_ref().map_err(Clone::clone)
+        static LOADED: Mutex<Option<Result<&Ucp>>> = Mutex::new(None);
+        let mut loaded = lock(&LOADED);
+        if let Some(known) = &*loaded {
+            return known.clone();
+        }
+        let named = std::env::var_os("KVFERRY_UCX_LIBRARY");
+        match Self::load(named.as_deref().unwrap_or("libucp.so.0".as_ref())) {
+            Err(shortage) if shortage.cause() == Cause::Busy => Err(shortage),
+            result => loaded.insert(result.map(|ucp| &*Box::leak(Box::new(ucp)))).clone(),
+        }
     }
 
     pub fn load(file: &OsStr) -> Result<Self> {
         let unusable = |why: libloading::Error| {
             let why = why.source().map_or_else(|| why.to_string(), ToString::to_string);
+            if SHORTAGES.iter().any(|it| why.contains(it)) {
+                return error!(Busy, "cannot load {} now: {why}", file.display());
+            }
             error!(Unavailable, "cannot use {} ({why}): {ADVICE}", file.display())
         };
         let flags = RTLD_NOW | RTLD_LOCAL | libc::RTLD_NODELETE;
@@ -106,6 +121,7 @@ impl Ucp {
     pub fn failure(&self, cause: Cause, action: &str, status: Status) -> Error {
         // SAFETY: UCX gives a static string for any status.
         let why = unsafe { CStr::from_ptr((self.ucs_status_string)(status)) };
+        let cause = if status == UCS_ERR_NO_MEMORY { Cause::Busy } else { cause };
         Error::new(cause, format!("UCX could not {action}: {}", why.to_string_lossy()))
     }
 
@@ -124,7 +140,7 @@ pub fn printed(print: impl FnOnce(*mut libc::FILE)) -> Result<String> {
     let mut report = vec![0_u8; 64 << 10];
     // SAFETY: the stream writes only within the buffer, which outlives it.
     let stream = unsafe { libc::fmemopen(report.as_mut_ptr().cast(), report.len(), c"w".as_ptr()) };
-    ensure!(!stream.is_null(), Backend, "no memory for a report from UCX");
+    ensure!(!stream.is_null(), Busy, "no memory for a report from UCX");
     print(stream);
     // SAFETY: it is open, and not used again.
     unsafe { libc::fclose(stream) };

@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 
+use super::context::Context;
 use super::inbox::Header;
 use super::library::Ucp;
 use super::sys::*;
@@ -12,13 +13,21 @@ pub struct Payload {
     pub header: Box<Header>,
     runs: Vec<Run>,
     pub on_device: bool,
+    /// Of a single run in registered memory.
+    registration: Option<Handle>,
 }
 
 impl Payload {
-    pub fn new(header: Header, pieces: &Pieces) -> Self {
+    pub fn new(header: Header, pieces: &Pieces, context: &Context) -> Self {
         let run = |&(address, length): &(u64, usize)| Run { buffer: address as _, length };
         let runs = pieces.runs.iter().filter(|run| run.1 > 0).map(run).collect();
-        Self { header: Box::new(header), runs, on_device: pieces.on_device }
+        let registration = match pieces.runs[..] {
+            [(address, bytes)] if context.is_modern() => {
+                context.registration(address, bytes as u64)
+            }
+            _ => None,
+        };
+        Self { header: Box::new(header), runs, on_device: pieces.on_device, registration }
     }
 
     /// The buffer, count and parameters of a send or a receive.
@@ -29,8 +38,14 @@ impl Payload {
             memory_type: if self.on_device { UCS_MEMORY_TYPE_CUDA } else { UCS_MEMORY_TYPE_HOST },
             ..Default::default()
         };
-        if let [only] = &self.runs[..] {
-            return (only.buffer, only.length, params);
+        if let Some(registration) = self.registration {
+            params.op_attr_mask |= UCP_OP_ATTR_FIELD_MEMH;
+            params.memh = registration;
+        }
+        match &self.runs[..] {
+            [] => return (std::ptr::null_mut(), 0, params),
+            [only] => return (only.buffer, only.length, params),
+            _ => {}
         }
         params.op_attr_mask |= UCP_OP_ATTR_FIELD_DATATYPE;
         params.datatype = UCP_DATATYPE_IOV;
@@ -50,6 +65,11 @@ impl Request {
             Ok(status @ UCS_ERR_LAST..=UCS_OK) => Self::Ended(status),
             _ => Self::Running(returned),
         }
+    }
+
+    /// As of the last [`status`](Self::status).
+    pub fn is_running(&self) -> bool {
+        matches!(self, Self::Running(_))
     }
 
     /// The final status, once there is one.

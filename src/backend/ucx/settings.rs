@@ -1,12 +1,13 @@
-//! Where kvferry's defaults differ from UCX's. A user's environment variable always wins.
+//! Where kvferry's defaults differ from UCX's. A user's variable wins over all but one.
 
 use super::library::Version;
 
 /// A key and a value for `ucp_config_modify`.
-pub type Setting = (&'static str, &'static str);
+pub type Setting<'a> = (&'static str, &'a str);
 
-/// Earlier releases know a transport's keys only without their prefix.
-const MODERN: Version = (1, 16);
+/// The first release with UCX's present protocols. Earlier ones also know a transport's keys only
+/// without their prefix.
+pub const MODERN: Version = (1, 16);
 
 /// The prefixes of transports' keys, and the transports that take them.
 const TRANSPORT_KEYS: &[(&str, &[&str])] =
@@ -17,7 +18,7 @@ pub fn defaults(
     version: Version,
     loopback_only: bool,
     is_set: impl Fn(&str) -> bool,
-) -> Vec<Setting> {
+) -> Vec<Setting<'static>> {
     // The settings of a group stand or fall together.
     let groups: [&[Setting]; _] = [
         // Without this, an endpoint that reports a lost peer cannot use shared memory.
@@ -27,6 +28,8 @@ pub fn defaults(
         // The receiver fetches. A write by the sender could land after the receiver has given up.
         &[("RNDV_SCHEME", "get_zcopy")],
         &[("TCP_PUT_ENABLE", "n")],
+        // The scheme alone leaves writes as a last resort.
+        if version >= MODERN { &[("PROTOS", "^rndv/put*,rndv/rkey_ptr/mtype")] } else { &[] },
         // Without NVLink, UCX would otherwise fetch device memory through the host.
         &[("CUDA_IPC_ENABLE_GET_ZCOPY", "on")],
         // Two system calls a chunk, not one for each 8 KiB. The first may not exceed the second.
@@ -38,7 +41,28 @@ pub fn defaults(
         if loopback_only { &[("NET_DEVICES", "lo")] } else { &[] },
     ];
     let is_users = |&(key, _): &Setting| variables(key).iter().any(|name| is_set(name));
-    groups.into_iter().filter(|group| !group.iter().any(is_users)).flatten().copied().collect()
+    let kept = groups.into_iter().filter(|group| !group.iter().any(is_users)).flatten().copied();
+    // With the cache, losing one link can crash the process.
+    kept.chain([("RCACHE_ENABLE", "n")]).collect()
+}
+
+/// Whether a value of `UCX_TLS` may leave UCX its TCP transport, the one that listens.
+pub fn allows_tcp(transports: Option<&str>) -> bool {
+    let names = |list: &str, name| list.split(',').any(|it| it.contains(name));
+    transports.is_none_or(|list| list.starts_with('^') || names(list, "tcp") || names(list, "all"))
+}
+
+/// A value of `UCX_TLS`, less shared memory and TCP.
+pub fn for_shared_workers(transports: Option<&str>) -> String {
+    let is_kept = |name: &&str| {
+        !["sm", "shm", "mm", "posix", "sysv", "xpmem", "tcp"]
+            .contains(&name.trim_start_matches('\\'))
+    };
+    match transports {
+        None | Some("all") => "^mm,tcp".into(),
+        Some(denied) if denied.starts_with('^') => format!("{denied},mm,tcp"),
+        Some(allowed) => allowed.split(',').filter(is_kept).collect::<Vec<_>>().join(","),
+    }
 }
 
 /// The environment variables that set a key. A transport's key also goes by its bare name.

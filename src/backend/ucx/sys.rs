@@ -35,14 +35,19 @@ macro_rules! constants {
 constants! {
     UCS_OK: Status = 0;
     UCS_INPROGRESS: Status = 1;
+    UCS_ERR_NO_MEMORY: Status = -4;
     UCS_ERR_UNREACHABLE: Status = -6;
     UCS_ERR_CANCELED: Status = -16;
     UCS_ERR_LAST: Status = -100;
-    UCS_THREAD_MODE_SINGLE: c_uint = 0;
+    UCS_THREAD_MODE_SERIALIZED: c_uint = 1;
     UCS_MEMORY_TYPE_HOST: c_uint = 0;
     UCS_MEMORY_TYPE_CUDA: c_uint = 1;
     UCM_MMAP_HOOK_BISTRO: c_uint = 2;
     UCP_PARAM_FIELD_FEATURES: u64 = 1;
+    UCP_PARAM_FIELD_MT_WORKERS_SHARED: u64 = 1 << 5;
+    UCP_MEM_MAP_PARAM_FIELD_ADDRESS: u64 = 1;
+    UCP_MEM_MAP_PARAM_FIELD_LENGTH: u64 = 1 << 1;
+    UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE: u64 = 1 << 4;
     UCP_FEATURE_WAKEUP: u64 = 1 << 4;
     UCP_FEATURE_AM: u64 = 1 << 6;
     UCP_ATTR_FIELD_MEMORY_TYPES: u64 = 1 << 2;
@@ -56,11 +61,13 @@ constants! {
     UCP_AM_HANDLER_PARAM_FIELD_ID: u64 = 1;
     UCP_AM_HANDLER_PARAM_FIELD_CB: u64 = 1 << 2;
     UCP_AM_HANDLER_PARAM_FIELD_ARG: u64 = 1 << 3;
+    UCP_AM_SEND_FLAG_EAGER: u32 = 1 << 1;
     UCP_AM_SEND_FLAG_RNDV: u32 = 1 << 2;
     UCP_AM_RECV_ATTR_FLAG_RNDV: u64 = 1 << 17;
     UCP_OP_ATTR_FIELD_DATATYPE: u32 = 1 << 3;
     UCP_OP_ATTR_FIELD_FLAGS: u32 = 1 << 4;
     UCP_OP_ATTR_FIELD_MEMORY_TYPE: u32 = 1 << 6;
+    UCP_OP_ATTR_FIELD_MEMH: u32 = 1 << 8;
     UCP_DATATYPE_IOV: u64 = 2;
 }
 
@@ -102,6 +109,19 @@ structs! {
     ContextParams = "ucp_params_t" {
         field_mask: u64,
         features: u64,
+        request_size: usize,
+        request_init: *mut c_void,
+        request_cleanup: *mut c_void,
+        tag_sender_mask: u64,
+        mt_workers_shared: c_int,
+    }
+    MemoryParams = "ucp_mem_map_params_t" {
+        field_mask: u64,
+        address: *mut c_void,
+        length: usize,
+        flags: c_uint,
+        prot: c_uint,
+        memory_type: c_uint,
     }
     ContextInfo = "ucp_context_attr_t" {
         field_mask: u64,
@@ -142,6 +162,8 @@ structs! {
         user_data: *mut c_void,
         reply_buffer: *mut c_void,
         memory_type: c_uint,
+        recv_info: *mut c_void,
+        memh: Handle,
     }
 }
 
@@ -194,6 +216,10 @@ functions! {
     fn ucp_context_query(Handle, *mut ContextInfo) -> Status;
     fn ucp_context_print_info(Handle, *mut libc::FILE);
     fn ucp_cleanup(Handle);
+    fn ucp_mem_map(Handle, *const MemoryParams, *mut Handle) -> Status;
+    fn ucp_mem_unmap(Handle, Handle) -> Status;
+    fn ucp_rkey_pack(Handle, Handle, *mut *mut c_void, *mut usize) -> Status;
+    fn ucp_rkey_buffer_release(*mut c_void);
     fn ucp_worker_create(Handle, *const WorkerParams, *mut Handle) -> Status;
     fn ucp_worker_query(Handle, *mut WorkerInfo) -> Status;
     fn ucp_worker_release_address(Handle, *mut u8);

@@ -1,11 +1,13 @@
 //! Sets up `cuda`: gen maps ctx's device pool by CUDA IPC.
 
-use std::sync::Arc;
+use std::rc::Rc;
+use std::sync::{Arc, Mutex};
 
-use super::provider::{Half, Join, LinkEnd, Provider, Resources};
+use super::provider::{Half, Import, Join, LinkEnd, Provider, Resources};
 use crate::backend::cuda::{Device, Export};
+use crate::backend::{Pending, lock};
 use crate::error::error;
-use crate::{Pool, Result, Side};
+use crate::{Backend, Pool, Result, Side, wire};
 
 /// One kernel's work through a mapping: enough to hide its launch, and no long wait for others.
 const DEVICE_TILE: u64 = 512 << 20;
@@ -13,25 +15,39 @@ const DEVICE_TILE: u64 = 512 << 20;
 #[derive(Default)]
 pub struct CudaProvider {
     /// Made for the first gen that asks, and shared by the later ones.
-    export: Option<Export>,
+    export: Arc<Mutex<Option<Export>>>,
 }
 
 fn device(pool: &Pool) -> Result<&Arc<Device>> {
     pool.device().ok_or_else(|| error!(Unavailable, "the pool is not in device memory"))
 }
 
-impl CudaProvider {
-    fn export(&mut self, pool: &Pool) -> Result<Vec<u8>> {
-        let export = match &mut self.export {
-            Some(export) => export,
-            none => {
-                let ranges: Vec<_> =
-                    pool.regions().iter().map(|it| (it.address() as u64, it.bytes())).collect();
-                none.insert(device(pool)?.export(&ranges, Arc::new(pool.clone()))?)
-            }
-        };
-        Ok(export.connect_info().to_vec())
+/// Since wire version 2, test bytes are exported beside the pool.
+fn export(export: &mut Option<Export>, pool: &Pool, version: u16) -> Result<Vec<u8>> {
+    let export = match export {
+        Some(export) => export,
+        none => {
+            let ranges: Vec<_> =
+                pool.regions().iter().map(|it| (it.address() as u64, it.bytes())).collect();
+            none.insert(device(pool)?.export(&ranges, Arc::new(pool.clone()))?)
+        }
+    };
+    match version {
+        1 => Ok(export.connect_info().to_vec()),
+        _ => wire::encode(&(export.connect_info(), device(pool)?.export_sample()?)),
     }
+}
+
+/// Peer access between two GPUs can open, and then give wrong bytes (R43).
+fn import(device: Arc<Device>, version: u16) -> Import {
+    Box::new(move |connect_info, sizes| {
+        if version == 1 {
+            return device.import(connect_info, sizes);
+        }
+        let (pool, sample): (Vec<u8>, Vec<u8>) = wire::decode(connect_info)?;
+        device.check_sample(&sample)?;
+        device.import(&pool, sizes)
+    })
 }
 
 impl Provider for CudaProvider {
@@ -39,22 +55,25 @@ impl Provider for CudaProvider {
         Device::open(0).map(|device| device.describe())
     }
 
-    fn start(&mut self, resources: &mut Resources) -> Result<()> {
+    fn start(&mut self, resources: &Resources) -> Result<()> {
         device(&resources.pool).map(drop)
     }
 
-    fn prepare(&mut self, resources: &mut Resources, end: &LinkEnd) -> Result<Half> {
-        let device = device(&resources.pool)?.clone();
-        let connect_info = match end.side {
-            Side::Ctx => self.export(&resources.pool)?,
-            Side::Gen => Vec::new(),
-        };
-        let join = Join::Mapped {
-            import: Box::new(move |connect_info, sizes| device.import(connect_info, sizes)),
-            tile_bytes: DEVICE_TILE,
-            description: "CUDA IPC",
-            pins_pool: true,
-        };
-        Ok(Half { connect_info, join })
+    fn prepare(&mut self, resources: &Rc<Resources>, end: LinkEnd) -> Pending<Half> {
+        let (LinkEnd { side, version, .. }, resources) = (end, resources.clone());
+        let exported = self.export.clone();
+        Box::pin(async move {
+            let (pool, chores) = (resources.pool.clone(), resources.chores(Backend::Cuda));
+            let import = import(device(&pool)?.clone(), version);
+            let connect_info = match side {
+                Side::Ctx => {
+                    chores.ask(move || export(&mut lock(&exported), &pool, version)).await?
+                }
+                Side::Gen => Vec::new(),
+            };
+            let (tile_bytes, description) = (DEVICE_TILE, "CUDA IPC");
+            let join = Join::Mapped { import, tile_bytes, description, pins_pool: true };
+            Ok(Half { connect_info, join })
+        })
     }
 }

@@ -1,8 +1,10 @@
 //! Sets up `shm`: gen maps the segments of ctx's host pool.
 
+use std::rc::Rc;
+
 use super::provider::{Half, Join, LinkEnd, Provider, Resources};
 use super::transport::HOST_CHUNK;
-use crate::backend::shm;
+use crate::backend::{Pending, shm};
 use crate::error::{ensure, error};
 use crate::{Pool, Result, Side, wire};
 
@@ -21,17 +23,16 @@ impl Provider for ShmProvider {
         Ok("anonymous shared memory, opened through /proc".into())
     }
 
-    fn start(&mut self, resources: &mut Resources) -> Result<()> {
+    fn start(&mut self, resources: &Resources) -> Result<()> {
         ensure!(resources.pool.device().is_none(), Unavailable, "the pool is not in host memory");
         Ok(())
     }
 
-    fn prepare(&mut self, resources: &mut Resources, end: &LinkEnd) -> Result<Half> {
-        self.start(resources)?;
-        let connect_info = match end.side {
-            Side::Ctx => export(&resources.pool)?,
-            Side::Gen => Vec::new(),
-        };
+    fn prepare(&mut self, resources: &Rc<Resources>, end: LinkEnd) -> Pending<Half> {
+        let connect_info = self.start(resources).and_then(|()| match end.side {
+            Side::Ctx => export(&resources.pool),
+            Side::Gen => Ok(Vec::new()),
+        });
         let join = Join::Mapped {
             import: Box::new(shm::import),
             tile_bytes: HOST_CHUNK,
@@ -39,6 +40,6 @@ impl Provider for ShmProvider {
             // The kernel keeps a segment for as long as anybody maps it.
             pins_pool: false,
         };
-        Ok(Half { connect_info, join })
+        Box::pin(async { Ok(Half { connect_info: connect_info?, join }) })
     }
 }

@@ -1,6 +1,9 @@
 //! Sets up `tcp`: the link's own socket is its carrier.
 
-use super::provider::{Connect, Half, Join, LinkEnd, Provider, Resources};
+use std::rc::Rc;
+
+use super::provider::{Connect, Connected, Half, Join, LinkEnd, Provider, Resources};
+use crate::backend::Pending;
 use crate::{Config, Result, Side};
 
 pub struct TcpProvider;
@@ -11,19 +14,23 @@ impl Provider for TcpProvider {
         config.bind(&config.listen).map(|_| "sockets".into())
     }
 
-    fn start(&mut self, _: &mut Resources) -> Result<()> {
+    fn start(&mut self, _: &Resources) -> Result<()> {
         Ok(())
     }
 
-    fn prepare(&mut self, resources: &mut Resources, end: &LinkEnd) -> Result<Half> {
-        let (side, connection) = (end.side, end.connection.clone());
-        let connect: Connect = Box::new(move |_| {
-            if side == Side::Gen {
-                connection.expect_chunks();
-            }
-            Ok(Box::new(connection))
-        });
-        let staging = resources.staging(side, false)?;
-        Ok(Half { connect_info: Vec::new(), join: Join::Carried { connect, staging } })
+    fn prepare(&mut self, resources: &Rc<Resources>, end: LinkEnd) -> Pending<Half> {
+        let (LinkEnd { side, connection, .. }, resources) = (end, resources.clone());
+        Box::pin(async move {
+            let staging = resources.staging(side, false).await?;
+            let staging_bytes = staging.bytes();
+            let connect: Connect = Box::new(move |_| {
+                if side == Side::Gen {
+                    connection.expect_chunks();
+                }
+                let carrier = Box::new(connection);
+                Box::pin(async { Ok(Connected { carrier, staging, own_path: None }) })
+            });
+            Ok(Half { connect_info: Vec::new(), join: Join::Carried { connect, staging_bytes } })
+        })
     }
 }

@@ -1,10 +1,12 @@
 //! From one end's half of a back end, and the peer's terms, to a link's transport.
 
 use std::rc::Rc;
+use std::sync::Arc;
 
-use super::provider::{Half, Join, Resources};
+use super::mapped::Mappings;
+use super::provider::{Connected, Half, Join, OwnPath, Resources};
 use crate::backend::staging::Arena;
-use crate::backend::{Carrier, Mapping};
+use crate::backend::{Carrier, Chores, Mapping, Path};
 use crate::error::ensure;
 use crate::layout::Layout;
 use crate::wire::Terms;
@@ -17,6 +19,10 @@ pub const HOST_CHUNK: u64 = 256 << 10;
 const CHUNKS_PER_ARENA: u64 = 4;
 
 const LARGEST_CHUNK: u64 = 1 << 30;
+
+pub fn largest_chunk(staging_bytes: u64) -> u32 {
+    LARGEST_CHUNK.min(staging_bytes / CHUNKS_PER_ARENA) as u32
+}
 
 /// How a link's bytes move.
 pub enum TransportKind {
@@ -56,10 +62,12 @@ impl Transport {
 
 /// One end's half of a back end, and the terms that it offers the peer.
 pub struct Proposal {
-    backend: Backend,
+    link: u64,
+    pub backend: Backend,
     pub terms: Terms,
     join: Join,
     on_device: bool,
+    chores: Chores,
 }
 
 /// A back end that is joined to the peer's, for a link that is not bound yet.
@@ -69,11 +77,17 @@ pub struct Attachment {
     pub description: String,
     /// This is ctx, and must keep its pool until gen has ended its stream.
     pub pins_pool: bool,
+    /// A path that has yet to be proved, and this end's terms now that it has met the peer's.
+    pub unproven: Option<(Box<dyn Path>, Terms)>,
 }
 
 impl Attachment {
-    pub const IDLE: Self =
-        Self { transport: Transport::IDLE, description: String::new(), pins_pool: false };
+    pub const IDLE: Self = Self {
+        transport: Transport::IDLE,
+        description: String::new(),
+        pins_pool: false,
+        unproven: None,
+    };
 
     pub fn is_streamed(&self) -> bool {
         !matches!(self.transport.kind, TransportKind::Mapped(_))
@@ -81,40 +95,62 @@ impl Attachment {
 }
 
 impl Proposal {
-    pub(super) fn new(backend: Backend, half: Half, resources: &Resources) -> Self {
+    pub(super) fn new(link: u64, backend: Backend, half: Half, resources: &Resources) -> Self {
         let Half { connect_info, join } = half;
         let (on_device, checksums) =
             (resources.pool.device().is_some(), resources.config.checksums);
-        let largest_chunk = match &join {
-            Join::Mapped { .. } => LARGEST_CHUNK,
-            Join::Carried { staging, .. } => LARGEST_CHUNK.min(staging.bytes() / CHUNKS_PER_ARENA),
-        } as u32;
+        let largest_chunk = match join {
+            Join::Mapped { .. } => LARGEST_CHUNK as u32,
+            Join::Carried { staging_bytes, .. } => largest_chunk(staging_bytes),
+        };
         let preferred_chunk = if on_device { largest_chunk } else { HOST_CHUNK as u32 };
         let terms = Terms { connect_info, checksums, preferred_chunk, largest_chunk };
-        Self { backend, terms, join, on_device }
+        Self { link, backend, terms, join, on_device, chores: resources.chores(backend).clone() }
     }
 
     /// Joins this end to the peer's. Gen passes the layout of the pool that it may map.
-    pub fn attach(self, theirs: &Terms, source: Option<&Layout>) -> Result<Attachment> {
-        let Self { backend, terms: ours, join, on_device } = self;
-        let preferred = ours.preferred_chunk.max(theirs.preferred_chunk);
-        let chunk = u64::from(preferred.min(ours.largest_chunk).min(theirs.largest_chunk));
-        ensure!(chunk >= HOST_CHUNK, Protocol, "chunks of {chunk} bytes are too small");
+    pub(super) async fn attach(
+        self,
+        theirs: Terms,
+        source: Option<Arc<Layout>>,
+        mappings: Mappings,
+    ) -> Result<Attachment> {
+        let Self { link, backend, terms: mut ours, join, on_device, chores } = self;
+        chunk_bytes(&ours, &theirs)?;
+        let mut unproven = None;
         let (kind, tile_bytes, description, pins_pool) = match join {
             Join::Mapped { import, tile_bytes, description, pins_pool } => {
-                let mapping = source.map(|it| import(&theirs.connect_info, &it.region_sizes()));
-                let kind = TransportKind::Mapped(mapping.transpose()?);
+                let regions = source.as_ref().map(|it| (theirs.connect_info, it.region_sizes()));
+                let mapping = match regions {
+                    Some(regions) => Some(mappings.map(link, import, regions, &chores).await?),
+                    None => None,
+                };
+                let kind = TransportKind::Mapped(mapping);
                 (kind, tile_bytes, description.into(), pins_pool && source.is_none())
             }
-            Join::Carried { connect, staging } => {
-                let carrier = connect(&theirs.connect_info)?;
-                let description = carrier.describe();
+            Join::Carried { connect, .. } => {
+                let Connected { carrier, staging, own_path } =
+                    connect(theirs.connect_info.clone()).await?;
+                // Only now is it known where each end stages. Ctx's terms take in both limits.
+                ours.largest_chunk = largest_chunk(staging.bytes());
+                if let Some(OwnPath { path, connect_info, peer_chunk }) = own_path {
+                    ours.largest_chunk = ours.largest_chunk.min(peer_chunk.unwrap_or(u32::MAX));
+                    unproven = Some((path, Terms { connect_info, ..ours }));
+                }
+                let (chunk, description) = (chunk_bytes(&ours, &theirs)?, carrier.describe());
                 (TransportKind::Carried(carrier, staging), chunk, description, false)
             }
         };
         let (backend, checksums) = (Some(backend), ours.checksums || theirs.checksums);
         let transport =
             Transport { backend, kind, checksums, tile_bytes, may_go_direct: !on_device };
-        Ok(Attachment { transport, description, pins_pool })
+        Ok(Attachment { transport, description, pins_pool, unproven })
     }
+}
+
+fn chunk_bytes(ours: &Terms, theirs: &Terms) -> Result<u64> {
+    let preferred = ours.preferred_chunk.max(theirs.preferred_chunk);
+    let chunk = u64::from(preferred.min(ours.largest_chunk).min(theirs.largest_chunk));
+    ensure!(chunk >= HOST_CHUNK, Protocol, "chunks of {chunk} bytes are too small");
+    Ok(chunk)
 }

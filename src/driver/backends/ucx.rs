@@ -1,75 +1,144 @@
 //! Sets up `ucx`: the two ends swap the addresses of a worker each.
 
-use std::sync::Arc;
+use std::cell::OnceCell;
+use std::rc::Rc;
+use std::sync::{Arc, Mutex};
+use std::task::Waker;
+use std::time::{Duration, Instant};
 
 use mio::Interest;
 use mio::unix::SourceFd;
 
-use super::provider::{Connect, Half, Join, LinkEnd, Provider, Resources};
-use crate::Result;
-use crate::backend::ucx::Worker;
+use super::provider::{Connect, Connected, Half, Join, LinkEnd, OwnPath, Provider, Resources};
+use super::transport::largest_chunk;
+use crate::backend::ucx::{HalfLink, JoinedLink, LinkOptions, Options, Ucx};
+use crate::backend::{Pending, lock};
 use crate::config::is_loopback;
 use crate::driver::UCX;
 use crate::error::{ensure, error};
+use crate::{Backend, Cause, Config, Error, Result, Side};
+
+/// How long a failure to start is given as the answer, so that each link does not try again.
+const START_PAUSE: Duration = Duration::from_secs(10);
+
+/// UCX once it has started, or else the last failure and its time.
+type Started = Option<Result<Arc<Ucx>, (Error, Instant)>>;
 
 #[derive(Default)]
 pub struct UcxProvider {
-    /// A failure to start is kept, so that each link does not try again.
-    worker: Option<Result<Worker>>,
+    started: Arc<Mutex<Started>>,
+    /// The driver's copy, once it watches UCX's descriptor.
+    running: Rc<OnceCell<Arc<Ucx>>>,
 }
 
 impl UcxProvider {
-    fn started(&self) -> Option<&Worker> {
-        self.worker.as_ref()?.as_ref().ok()
+    /// Returns what gives the rank's UCX, starting it if need be. That may block.
+    fn starter(&self, resources: &Resources) -> impl FnOnce() -> Result<Arc<Ucx>> + use<> {
+        let (loopback_only, staging_bytes) =
+            (resources.loopback_only, resources.config.staging_bytes);
+        let options = Options { loopback_only, staging_bytes, transports: None };
+        let (device, driver) = (resources.pool.device().cloned(), resources.driver.clone());
+        let started = self.started.clone();
+        move || match &mut *lock(&started) {
+            Some(Ok(ucx)) => Ok(ucx.clone()),
+            Some(Err((why, at))) if why.cause() != Cause::Busy && at.elapsed() < START_PAUSE => {
+                Err(why.clone())
+            }
+            started => {
+                let opened = Ucx::open(&options, device, driver).map(Arc::new);
+                *started = Some(opened.clone().map_err(|why| (why, Instant::now())));
+                opened
+            }
+        }
     }
+}
 
-    fn worker(&mut self, resources: &Resources) -> Result<&Worker> {
-        let start = || {
-            let device = resources.pool.device().map(Arc::as_ref);
-            let worker = Worker::open(resources.loopback_only, device)?;
-            let wakeups = worker.descriptor();
-            let watched =
-                resources.registry.register(&mut SourceFd(&wakeups), UCX, Interest::READABLE);
-            watched.map_err(|why| error!(Backend, "cannot watch UCX: {why}"))?;
-            Ok(worker)
-        };
-        self.worker.get_or_insert_with(start).as_ref().map_err(Clone::clone)
+/// Has the driver's thread take UCX on.
+fn watch(running: &OnceCell<Arc<Ucx>>, ucx: &Arc<Ucx>, resources: &Resources) -> Result<()> {
+    if running.get().is_none() {
+        resources.pool.device().map_or(Ok(()), |device| device.bind())?;
+        let source = &mut SourceFd(&ucx.descriptor());
+        let watched = resources.registry.register(source, UCX, Interest::READABLE);
+        watched.map_err(|why| error!(Busy, "cannot watch UCX: {why}"))?;
+        running.get_or_init(|| ucx.clone());
     }
+    Ok(())
+}
+
+async fn connect(
+    (ucx, half): (Arc<Ucx>, HalfLink),
+    theirs: Vec<u8>,
+    side: Side,
+    resources: Rc<Resources>,
+) -> Result<Connected> {
+    let chores = resources.chores(Backend::Ucx);
+    let JoinedLink { carrier, path, connect_info, on_device, peer_chunk } =
+        chores.ask(move || half.join(&theirs)).await?;
+    let staging = resources.staging(side, on_device).await?;
+    let (address, bytes) = (staging.address(), staging.bytes());
+    // SAFETY: the resources keep their staging memory, and outlive the provider.
+    chores.ask(move || unsafe { ucx.register(address, bytes, on_device) }).await?;
+    let own_path = path.map(|path| OwnPath { path: Box::new(path), connect_info, peer_chunk });
+    Ok(Connected { carrier: Box::new(carrier), staging, own_path })
 }
 
 impl Provider for UcxProvider {
     fn probe(&self) -> Result<String> {
-        Worker::open(true, None).map(|worker| worker.describe())
+        let staging_bytes = Config::default().staging_bytes;
+        let options = Options { loopback_only: true, staging_bytes, transports: None };
+        Ucx::open(&options, None, Waker::noop().clone()).map(|ucx| ucx.describe())
     }
 
     fn loads_library(&self) -> bool {
         true
     }
 
-    fn start(&mut self, resources: &mut Resources) -> Result<()> {
-        self.worker(resources).map(drop)
+    fn start(&mut self, resources: &Resources) -> Result<()> {
+        self.starter(resources)().map(drop)
     }
 
-    fn prepare(&mut self, resources: &mut Resources, end: &LinkEnd) -> Result<Half> {
-        ensure!(
-            is_loopback(&end.peer) || !resources.loopback_only,
-            Unavailable,
-            "UCX keeps to loopback while this rank listens there"
-        );
-        let worker = self.worker(resources)?;
-        let on_device = resources.pool.device().is_some() && worker.takes_device_memory();
-        let half = worker.half_link()?;
-        let connect_info = half.connect_info();
-        let connect: Connect = Box::new(move |theirs| half.join(theirs));
-        let staging = resources.staging(end.side, on_device)?;
-        Ok(Half { connect_info, join: Join::Carried { connect, staging } })
+    fn prepare(&mut self, resources: &Rc<Resources>, end: LinkEnd) -> Pending<Half> {
+        let (start, running) = (self.starter(resources), self.running.clone());
+        let (LinkEnd { side, peer, version, .. }, resources) = (end, resources.clone());
+        Box::pin(async move {
+            ensure!(
+                is_loopback(&peer) || !resources.loopback_only,
+                Unavailable,
+                "UCX keeps to loopback while this rank listens there"
+            );
+            let host_chunk = largest_chunk(resources.staging_bytes(false));
+            let make = move || {
+                let ucx = start()?;
+                let half = ucx.half_link(LinkOptions { side, version, host_chunk });
+                Ok((ucx, half?))
+            };
+            let (ucx, half) = resources.chores(Backend::Ucx).ask(make).await?;
+            watch(&running, &ucx, &resources)?;
+            let staging_bytes = resources.staging_bytes(ucx.takes_device_memory());
+            let connect_info = half.connect_info()?;
+            let connect: Connect =
+                Box::new(move |theirs| Box::pin(connect((ucx, half), theirs, side, resources)));
+            Ok(Half { connect_info, join: Join::Carried { connect, staging_bytes } })
+        })
+    }
+
+    fn notice(&self) {
+        self.running.get().into_iter().for_each(|ucx| ucx.notice());
     }
 
     fn progress(&self) -> bool {
-        self.started().is_some_and(Worker::progress)
+        self.running.get().is_some_and(|ucx| ucx.progress())
     }
 
     fn arm(&self) -> bool {
-        self.started().is_none_or(Worker::arm)
+        self.running.get().is_none_or(|ucx| ucx.arm())
+    }
+}
+
+impl Drop for UcxProvider {
+    fn drop(&mut self) {
+        if let Some(Ok(ucx)) = &*lock(&self.started) {
+            ucx.shut_down();
+        }
     }
 }

@@ -21,7 +21,7 @@ use self::peer::Peer;
 use self::resolve::Resolver;
 use super::backends::Backends;
 use super::mover::Mover;
-use super::{FIRST_LINK, LISTENER};
+use super::{FIRST_LINK, LISTENER, UCX};
 use crate::backend::Copier;
 use crate::backend::tcp::Connection;
 use crate::error::{ensure, error, from_os};
@@ -47,6 +47,8 @@ pub struct Links {
     /// A dial among those outputs has run out of descriptors or memory.
     short: bool,
     peers: BTreeMap<LinkId, Peer>,
+    /// The links whose back end owes an answer.
+    setting_up: Vec<LinkId>,
     lingering: Lingering,
     acceptor: Acceptor,
     resolver: Resolver,
@@ -69,6 +71,7 @@ impl Links {
             outputs: VecDeque::new(),
             short: false,
             peers: BTreeMap::new(),
+            setting_up: Vec::new(),
             lingering: Lingering::default(),
             acceptor: Acceptor::new(listener),
             resolver: Resolver::new(waker),
@@ -153,12 +156,16 @@ impl Links {
                 (link, self.peers.get(&link)?.connection.queue(&frame))
             }
             LinkOutput::Prepare(link, backend) => {
-                let terms = self.peers.get_mut(&link)?.prepare(backend, &mut self.backends);
-                return Some(LinkInput::Handshake(link, HandshakeEvent::Prepared(terms)));
+                self.peers.get_mut(&link)?.prepare(link, backend, &mut self.backends);
+                return self.answer(link);
             }
             LinkOutput::Attach { link, theirs, source } => {
-                let streamed = self.peers.get_mut(&link)?.attach(&theirs, source.as_deref());
-                return Some(LinkInput::Handshake(link, HandshakeEvent::Attached(streamed)));
+                self.peers.get_mut(&link)?.setup.attach(theirs, source, &self.backends);
+                return self.answer(link);
+            }
+            LinkOutput::Prove(link) => {
+                self.peers.get_mut(&link)?.prove(&self.backends);
+                return self.answer(link);
             }
             LinkOutput::Open { link, binding, why } => {
                 let pool = &self.backends.resources.pool;
@@ -176,6 +183,16 @@ impl Links {
             }
         };
         done.err().map(|error| LinkInput::Close(link, error))
+    }
+
+    /// A back end's answer. If that has to wait, the link is asked again in later turns.
+    fn answer(&mut self, link: LinkId) -> Option<LinkInput> {
+        let peer = self.peers.get_mut(&link)?;
+        let answer = peer.answer(&self.backends, &mut self.reports);
+        if peer.setup.is_pending() {
+            self.setting_up.push(link);
+        }
+        answer.map(|event| LinkInput::Handshake(link, event))
     }
 
     fn watch(&self, id: LinkId, socket: &mut TcpStream) -> std::io::Result<()> {
@@ -248,7 +265,7 @@ impl Links {
             tracing::warn!(%error, "link closed");
         }
         if greeted {
-            self.lingering.add(id, peer.connection, peer.pins_pool);
+            self.lingering.add(id, peer.connection, peer.setup.pins_pool);
         } else {
             // A stranger gets one write, for its Bye, and is not waited for.
             let _ = peer.connection.write();
@@ -258,6 +275,9 @@ impl Links {
     pub fn notice(&mut self, event: &mio::event::Event) {
         if event.token() == LISTENER {
             return self.acceptor.notice();
+        }
+        if event.token() == UCX {
+            return self.backends.notice();
         }
         let id = event.token().0 as LinkId;
         let open = self.peers.get(&id).map(|peer| &peer.connection);
@@ -286,6 +306,12 @@ impl Links {
 
     pub fn read(&mut self) -> bool {
         let mut busy = self.accept();
+        for link in std::mem::take(&mut self.setting_up) {
+            if let Some(answer) = self.answer(link) {
+                self.step(answer);
+                busy = true;
+            }
+        }
         while let Some(answer) = self.resolver.answer() {
             self.step(answer);
             busy = true;
@@ -374,7 +400,7 @@ impl Links {
     /// Frees what closed links have finished with.
     pub fn reap(&mut self) {
         self.mover.reap();
-        self.lingering.reap(|id| self.mover.has(id));
+        self.lingering.reap(|id| self.mover.has(id) || self.backends.maps(id));
     }
 
     pub fn is_empty(&self) -> bool {
@@ -382,7 +408,7 @@ impl Links {
     }
 
     pub fn pool_is_mapped(&self) -> bool {
-        self.peers.values().any(|peer| peer.pins_pool) || self.lingering.pins_pool()
+        self.peers.values().any(|peer| peer.setup.pins_pool) || self.lingering.pins_pool()
     }
 
     /// Leaks all that a running copy may use, and tells the peers as much as is true.

@@ -7,34 +7,26 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use crate::backend::tcp::Connection;
-use crate::driver::backends::{Attachment, Backends, LinkEnd, Proposal, TransportKind};
+use crate::driver::backends::{Attachment, Backends, LinkEnd, Setup, TransportKind};
 use crate::driver::mover::Channel;
-use crate::error::{ensure, error};
-use crate::layout::{Layout, Pairing};
+use crate::error::ensure;
+use crate::layout::Pairing;
 use crate::proto::link::{Binding, HandshakeEvent, LinkId, TICKS_PER_TIMEOUT};
-use crate::wire::{self, Frame, Greeting, Terms};
-use crate::{Backend, LinkStatus, Pool, Result, Side};
+use crate::shared::DriverEvent;
+use crate::wire::{self, Frame, Greeting};
+use crate::{Backend, Cause, LinkStatus, Pool, Result, Side};
 
 /// How many peer timeouts a link's whole set-up may take. Starting a back end can be slow.
 const SETUP_TIMEOUTS: u32 = 6;
 
-/// What the driver holds for each stage of a link's set-up.
-enum Held {
-    Greeting(Box<Greeting>),
-    Nothing,
-    Prepared(Proposal),
-    Attached(Attachment),
-    /// The mover has the back end.
-    Bound,
-}
-
 pub struct Peer {
     pub connection: Connection,
-    /// The peer may have this rank's pool mapped, which must then not be freed.
-    pub pins_pool: bool,
+    pub setup: Setup,
     side: Side,
     address: SocketAddr,
-    held: Held,
+    /// Until it is complete.
+    greeting: Option<Box<Greeting>>,
+    version: u16,
     /// Ticks since the connection was made, and since bytes last came.
     age: u32,
     silence: u32,
@@ -51,13 +43,14 @@ impl Peer {
         connection: Connection,
         greeting: Greeting,
     ) -> Self {
-        let held = Held::Greeting(Box::new(greeting));
+        let (greeting, setup) = (Some(Box::new(greeting)), Setup::default());
         Self {
             connection,
-            pins_pool: false,
+            setup,
             side,
             address,
-            held,
+            greeting,
+            version: 0,
             age: 0,
             silence: 0,
             deafness: 0,
@@ -67,7 +60,7 @@ impl Peer {
 
     /// An accepted connection that is no link yet.
     pub fn is_unbound_caller(&self) -> bool {
-        self.side == Side::Ctx && !matches!(self.held, Held::Bound)
+        self.side == Side::Ctx && !self.setup.is_bound()
     }
 
     /// Ctx's frames answer gen's, so it takes no more while its answers pile up. Gen always reads,
@@ -91,15 +84,15 @@ impl Peer {
     /// The next event for the link core among the bytes read. It answers greetings and pings.
     pub fn next_event(&mut self) -> Result<Option<HandshakeEvent>> {
         while let Some(frame) = self.connection.frame()? {
-            match (&mut self.held, frame) {
-                (Held::Greeting(greeting), frame) => {
+            match (&mut self.greeting, frame) {
+                (Some(greeting), frame) => {
                     if let Some(reply) = greeting.hear(frame)? {
                         self.connection.queue(&reply)?;
                     }
                     if greeting.is_complete() {
                         let version = greeting.version();
                         self.connection.trust(version);
-                        self.held = Held::Nothing;
+                        (self.greeting, self.version) = (None, version);
                         return Ok(Some(HandshakeEvent::Greeted { version }));
                     }
                 }
@@ -117,7 +110,8 @@ impl Peer {
 
     /// Sends a heartbeat, or fails if the set-up or the peer's silence has lasted too long.
     pub fn tick(&mut self, timeout: Duration) -> Result<()> {
-        let greeted = !matches!(self.held, Held::Greeting(_));
+        let greeted = self.greeting.is_none();
+        self.setup.tick(self.silence == 0)?;
         self.age = self.age.saturating_add(1);
         let listens = !self.connection.paused() && !self.holds_back();
         self.silence = if listens { self.silence + 1 } else { 0 };
@@ -126,7 +120,7 @@ impl Peer {
         ensure!(self.deafness <= TICKS_PER_TIMEOUT, PeerLost, "the peer does not read its frames");
         let timeouts = if greeted { SETUP_TIMEOUTS } else { 1 };
         ensure!(
-            matches!(self.held, Held::Bound) || self.age <= timeouts * TICKS_PER_TIMEOUT,
+            self.setup.is_bound() || self.age <= timeouts * TICKS_PER_TIMEOUT,
             PeerLost,
             "the link was not set up within {:?}",
             timeout * timeouts
@@ -139,26 +133,32 @@ impl Peer {
         Ok(())
     }
 
-    pub fn prepare(&mut self, backend: Backend, backends: &mut Backends) -> Result<Terms> {
-        // Gen proposes again only if it could not attach, so it has mapped nothing.
-        (self.held, self.pins_pool) = (Held::Nothing, false);
-        let end = LinkEnd { side: self.side, peer: self.address, connection: &self.connection };
-        let proposal = backends.prepare(backend, &end)?;
-        let terms = proposal.terms.clone();
-        self.held = Held::Prepared(proposal);
-        Ok(terms)
+    pub fn prepare(&mut self, id: LinkId, backend: Backend, backends: &mut Backends) {
+        let (side, peer, connection) = (self.side, self.address, self.connection.clone());
+        let version = self.version;
+        self.setup.prepare(backend, LinkEnd { id, side, peer, version, connection }, backends);
     }
 
-    /// Returns whether the link is streamed.
-    pub fn attach(&mut self, theirs: &Terms, source: Option<&Layout>) -> Result<bool> {
-        let Held::Prepared(proposal) = std::mem::replace(&mut self.held, Held::Nothing) else {
-            return Err(error!(Backend, "no back end was prepared"));
-        };
-        let attachment = proposal.attach(theirs, source)?;
-        let streamed = attachment.is_streamed();
-        self.pins_pool = attachment.pins_pool;
-        self.held = Held::Attached(attachment);
-        Ok(streamed)
+    pub fn prove(&mut self, backends: &Backends) {
+        self.setup.prove(self.side, backends);
+    }
+
+    /// The back end's answer to the link core, once it has one.
+    pub fn answer(
+        &mut self,
+        backends: &Backends,
+        reports: &mut Vec<DriverEvent>,
+    ) -> Option<HandshakeEvent> {
+        use HandshakeEvent::{Attached, Prepared, Proved};
+        let answer = self.setup.poll(backends)?;
+        if let Prepared(Err(error)) | Attached(Err(error)) | Proved(Err(error)) = &answer
+            && let (Some(backend), Cause::Busy | Cause::Unreachable) =
+                (self.setup.backend, error.cause())
+        {
+            tracing::warn!(%backend, peer = %self.address, %error, "a back end is passed over");
+            reports.push(DriverEvent::PassedOver(backend));
+        }
+        Some(answer)
     }
 
     /// Makes the bound link's channel. It fails if the peer's head routes do not fit the layouts.
@@ -169,13 +169,8 @@ impl Peer {
         why: String,
         pool: &Pool,
     ) -> Result<(Channel, LinkStatus)> {
-        let Attachment { transport, description, .. } =
-            match std::mem::replace(&mut self.held, Held::Nothing) {
-                Held::Attached(attachment) => attachment,
-                _ => Attachment::IDLE,
-            };
-        let version = self.connection.version().unwrap_or(wire::VERSION);
-        self.connection.allow_frames(wire::frame_limit(version, &layout));
+        let Attachment { transport, description, .. } = self.setup.bind();
+        self.connection.allow_frames(wire::frame_limit(self.version, &layout));
         let mapped = match &transport.kind {
             TransportKind::Mapped(Some(mapping)) => mapping.bases(),
             _ => &[],
@@ -185,7 +180,6 @@ impl Peer {
             Side::Ctx => Pairing::new(ours, theirs, &routes),
             Side::Gen => Pairing::new(theirs, ours, &routes),
         }?;
-        self.held = Held::Bound;
         let (side, address, backend) = (self.side, self.address.to_string(), transport.backend);
         let status = LinkStatus { side, address, rank, backend, transport: description, why };
         Ok((Channel::new(id, side, rank, pairing, transport), status))

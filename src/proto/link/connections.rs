@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use super::dialler::{Dialler, Milestone};
 use super::listener::Listener;
+use super::teams::Detour;
 use super::{Binding, Closure, HandshakeEvent, LinkConfig, LinkId, LinkOutput, LinkOutputs};
 use crate::error::error;
 use crate::proto::{Input, Link};
@@ -79,6 +80,10 @@ impl Connections {
     pub fn bound(&self, id: LinkId) -> Option<(Link, u16)> {
         let open = self.open.get(&id)?;
         open.bound().zip(open.version)
+    }
+
+    pub fn peer(&self, id: LinkId) -> Option<SocketAddr> {
+        self.open.get(&id).map(|open| open.peer)
     }
 
     pub fn fresh_id(&mut self) -> LinkId {
@@ -210,6 +215,13 @@ impl Connections {
     pub fn bind(&mut self, id: LinkId, binding: Binding, out: &mut LinkOutputs) {
         if let Some(open) = self.open.get_mut(&id) {
             open.handshake = Handshake::Gen(Dialler::bind(id, binding, &self.config, out));
+        }
+    }
+
+    /// For a trial's link that has just been welcomed.
+    pub fn try_out(&mut self, id: LinkId, detour: &Detour, out: &mut LinkOutputs) {
+        if let Some(open) = self.open.get_mut(&id) {
+            open.handshake = Handshake::Gen(Dialler::try_out(id, detour, &self.config, out));
         }
     }
 

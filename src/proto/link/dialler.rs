@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::listener::{NO_ROUTES, out_of_turn};
+use super::teams::Detour;
 use super::{Binding, HandshakeEvent, LinkConfig, LinkId, LinkOutput, LinkOutputs};
 use crate::error::{ensure, error};
 use crate::limits::MAX_MODEL_BYTES;
@@ -33,7 +34,13 @@ pub(super) enum Milestone {
         model: Option<String>,
     },
     Directory(Arc<Vec<Member>>),
-    Bound,
+    /// With the better back ends that failed for a reason that may pass.
+    Bound {
+        binding: Binding,
+        better: Vec<Backend>,
+    },
+    /// A trial has found a back end that works.
+    Passed,
     NoBackend(Error),
     /// Ctx asks for the link to be closed, if it is idle.
     Unwanted,
@@ -52,6 +59,10 @@ pub(super) struct Negotiation {
     retried: bool,
     /// Whether a back end was passed over only because it was busy.
     short: bool,
+    /// Those that were busy or whose path failed, in order.
+    failed: Vec<Backend>,
+    /// It stops short of Commit.
+    is_trial: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -59,6 +70,7 @@ enum Awaited {
     OwnTerms,
     CtxAnswer,
     Attachment,
+    Proof,
 }
 
 impl Dialler {
@@ -90,7 +102,8 @@ impl Dialler {
             }
             (Self::Negotiating(negotiation), event) => match negotiation.handle(id, event, out)? {
                 None => return Ok(None),
-                Some(Ok(link)) => (Self::Bound(link), Some(Milestone::Bound)),
+                Some(Ok(_)) if negotiation.is_trial => (Self::Unbound, Some(Milestone::Passed)),
+                Some(Ok(link)) => (Self::Bound(link), Some(negotiation.commit(id, out))),
                 Some(Err(error)) => (Self::Unbound, Some(Milestone::NoBackend(error))),
             },
             (_, event) => return Err(out_of_turn(event)),
@@ -107,6 +120,27 @@ impl Dialler {
 
     /// Says what this rank takes from the peer, and starts on the first back end.
     pub fn bind(id: LinkId, binding: Binding, config: &LinkConfig, out: &mut LinkOutputs) -> Self {
+        Self::negotiate(id, binding, &config.backends, false, config, out)
+    }
+
+    /// As [`bind`](Self::bind), with only the back ends that an earlier link had to pass over.
+    pub fn try_out(
+        id: LinkId,
+        detour: &Detour,
+        config: &LinkConfig,
+        out: &mut LinkOutputs,
+    ) -> Self {
+        Self::negotiate(id, detour.binding.clone(), &detour.better, true, config, out)
+    }
+
+    fn negotiate(
+        id: LinkId,
+        binding: Binding,
+        backends: &[Backend],
+        is_trial: bool,
+        config: &LinkConfig,
+        out: &mut LinkOutputs,
+    ) -> Self {
         let (rank, layout) = (config.rank_id.rank, config.layout.clone());
         let bind = Frame::Bind { rank, layout, routes: binding.routes.clone() };
         out.push_back(LinkOutput::Send(id, bind));
@@ -114,31 +148,40 @@ impl Dialler {
             out.push_back(LinkOutput::Open { link: id, binding, why: NO_ROUTES.into() });
             return Self::Bound(Link { id, streamed: true });
         }
-        // A valid configuration names at least one.
-        out.push_back(LinkOutput::Prepare(id, config.backends[0]));
+        // A valid configuration names at least one, and so does a detour.
+        out.push_back(LinkOutput::Prepare(id, backends[0]));
         Self::Negotiating(Box::new(Negotiation {
             binding,
-            candidates: config.backends.iter().copied().collect(),
+            candidates: backends.iter().copied().collect(),
             awaited: Awaited::OwnTerms,
             refusals: Vec::new(),
             retried: false,
             short: false,
+            failed: Vec::new(),
+            is_trial,
         }))
     }
 }
 
 impl Negotiation {
-    /// Returns the outcome, once there is one: the bound link, or why no back end will do.
+    /// Returns the outcome, once there is one: the link to bind, or why no back end will do.
     fn handle(
         &mut self,
         id: LinkId,
         event: HandshakeEvent,
         out: &mut LinkOutputs,
     ) -> Result<Option<Result<Link>>> {
-        use HandshakeEvent::{Attached, Frame as Heard, Prepared};
+        use HandshakeEvent::{Attached, Frame as Heard, Prepared, Proved, Unproven};
         let backend = self.candidates[0];
-        if let Prepared(Err(why)) | Heard(Frame::Reject(why)) | Attached(Err(why)) = &event {
+        if let Prepared(Err(why))
+        | Heard(Frame::Reject(why))
+        | Attached(Err(why))
+        | Proved(Err(why)) = &event
+        {
             self.short |= why.cause() == Cause::Busy;
+            if matches!(why.cause(), Cause::Busy | Cause::Unreachable) {
+                self.failed.push(backend);
+            }
         }
         let (refusal, try_again) = match (self.awaited, event) {
             (Awaited::OwnTerms, Prepared(Ok(terms))) => {
@@ -154,10 +197,16 @@ impl Negotiation {
                 return Ok(None);
             }
             (Awaited::Attachment, Attached(Ok(streamed))) => {
-                self.commit(id, out);
                 return Ok(Some(Ok(Link { id, streamed })));
             }
-            (Awaited::OwnTerms, Prepared(Err(why))) => {
+            // No request is given a path that has not carried bytes (R43).
+            (Awaited::Attachment, Unproven(_)) => {
+                out.extend([LinkOutput::Prove(id), LinkOutput::Send(id, Frame::Prove)]);
+                self.awaited = Awaited::Proof;
+                return Ok(None);
+            }
+            (Awaited::Proof, Proved(Ok(()))) => return Ok(Some(Ok(Link { id, streamed: true }))),
+            (Awaited::OwnTerms, Prepared(Err(why))) | (Awaited::Proof, Proved(Err(why))) => {
                 (format!("{backend}: {}", why.detail()), false)
             }
             (Awaited::CtxAnswer, Heard(Frame::Reject(why))) => {
@@ -180,9 +229,10 @@ impl Negotiation {
         }
         let Some(&next) = self.candidates.front() else {
             let why = self.refusals.join("; ");
-            return Ok(Some(Err(match self.short {
-                true => error!(Busy, "no back end can be set up now ({why})"),
-                false => error!(Incompatible, "backends: the two sides share none ({why})"),
+            return Ok(Some(Err(match (self.short, self.failed.is_empty()) {
+                (true, _) => error!(Busy, "no back end can be set up now ({why})"),
+                (false, false) => error!(Unreachable, "no back end's path works ({why})"),
+                (false, true) => error!(Incompatible, "backends: the two sides share none ({why})"),
             })));
         };
         out.push_back(LinkOutput::Prepare(id, next));
@@ -190,12 +240,15 @@ impl Negotiation {
         Ok(None)
     }
 
-    fn commit(&self, id: LinkId, out: &mut LinkOutputs) {
+    fn commit(&self, id: LinkId, out: &mut LinkOutputs) -> Milestone {
         let why = match &self.refusals[..] {
             [] => "gen's first choice".into(),
             refusals => refusals.join("; "),
         };
         out.push_back(LinkOutput::Send(id, Frame::Commit { why: why.clone() }));
         out.push_back(LinkOutput::Open { link: id, binding: self.binding.clone(), why });
+        // One that worked at its second try is no worse than those that were tried in between.
+        let better = self.failed.iter().copied().take_while(|&it| it != self.candidates[0]);
+        Milestone::Bound { binding: self.binding.clone(), better: better.collect() }
     }
 }

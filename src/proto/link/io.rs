@@ -64,6 +64,11 @@ pub enum HandshakeEvent {
     Prepared(Result<Terms>),
     /// Answers [`LinkOutput::Attach`] with whether the link is streamed.
     Attached(Result<bool>),
+    /// Answers it instead for a streamed link whose path is not its socket, since wire version 2.
+    /// These terms replace the prepared ones.
+    Unproven(Terms),
+    /// Answers [`LinkOutput::Prove`], on gen.
+    Proved(Result<()>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -84,6 +89,8 @@ pub enum LinkOutput {
         theirs: Terms,
         source: Option<Arc<Layout>>,
     },
+    /// Ctx sends test bytes over the attached path, and gen checks them.
+    Prove(LinkId),
     /// The link is bound: give it to the mover, with its attached back end unless it has no routes.
     Open {
         link: LinkId,

@@ -40,6 +40,8 @@ pub(super) enum Answer {
     Attaching {
         ours: Terms,
     },
+    /// Gen may ask for test bytes, or propose another.
+    Unproven,
     /// Gen may commit to it, or propose another.
     Accepted {
         streamed: bool,
@@ -120,23 +122,28 @@ impl Listener {
 
 impl Answer {
     fn next(&self, id: LinkId, event: HandshakeEvent, out: &mut LinkOutputs) -> Result<Self> {
-        use HandshakeEvent::{Attached, Frame as Heard, Prepared};
+        use HandshakeEvent::{Attached, Frame as Heard, Prepared, Unproven};
         let reject = |why| (LinkOutput::Send(id, Frame::Reject(why)), Self::Nothing);
         let (output, next) = match (self, event) {
-            (Self::Nothing | Self::Accepted { .. }, Heard(Frame::Propose { backend, terms })) => {
-                match backend.parse() {
-                    Ok(known) => {
-                        (LinkOutput::Prepare(id, known), Self::Preparing { theirs: terms })
-                    }
-                    Err(unknown) => reject(unknown),
-                }
-            }
+            (
+                Self::Nothing | Self::Unproven | Self::Accepted { .. },
+                Heard(Frame::Propose { backend, terms }),
+            ) => match backend.parse() {
+                Ok(known) => (LinkOutput::Prepare(id, known), Self::Preparing { theirs: terms }),
+                Err(unknown) => reject(unknown),
+            },
             (Self::Preparing { theirs }, Prepared(Ok(ours))) => {
                 let attach = LinkOutput::Attach { link: id, theirs: theirs.clone(), source: None };
                 (attach, Self::Attaching { ours })
             }
             (Self::Attaching { ours }, Attached(Ok(streamed))) => {
                 (LinkOutput::Send(id, Frame::Accept(ours.clone())), Self::Accepted { streamed })
+            }
+            (Self::Attaching { .. }, Unproven(ours)) => {
+                (LinkOutput::Send(id, Frame::Accept(ours)), Self::Unproven)
+            }
+            (Self::Unproven, Heard(Frame::Prove)) => {
+                (LinkOutput::Prove(id), Self::Accepted { streamed: true })
             }
             (Self::Preparing { .. }, Prepared(Err(why)))
             | (Self::Attaching { .. }, Attached(Err(why))) => reject(why),

@@ -89,6 +89,7 @@ impl LinkCore {
             LinkInput::Tick => {
                 teams.forget_unusable(connections, out);
                 teams.expire(connections, out);
+                teams.try_again(connections, out);
                 connections.tick(out);
             }
             LinkInput::Shortage => self.relieve(out),

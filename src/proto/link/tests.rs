@@ -367,3 +367,66 @@ fn teams_and_their_waiting_declines_are_limited() {
     let is_decline = |it: &&LinkOutput| matches!(it, LinkOutput::Send(_, Frame::ToCtx(_)));
     assert_eq!(outputs.iter().filter(is_decline).count(), 2);
 }
+
+impl Rank {
+    fn with_fabric() -> Self {
+        Self::new(|config| config.backends = vec![Backend::Ucx, Backend::Tcp])
+    }
+
+    /// Takes a link from Prepare to the outcome of its proof.
+    fn prove(&mut self, link: LinkId, outcome: crate::Result<()>) -> Vec<LinkOutput> {
+        self.event(link, HandshakeEvent::Prepared(Ok(terms())));
+        self.hear(link, Frame::Accept(terms()));
+        let asked = self.event(link, HandshakeEvent::Unproven(terms()));
+        assert_eq!(asked, [LinkOutput::Prove(link), LinkOutput::Send(link, Frame::Prove)]);
+        self.event(link, HandshakeEvent::Proved(outcome))
+    }
+}
+
+#[test]
+fn a_path_is_proved_before_commit_or_gives_way() {
+    let dead = || Err(error!(Unreachable, "dead"));
+    let mut decode = Rank::with_fabric();
+    let link = decode.contact(1);
+    decode.hear(link, directory(&[PEER]));
+    assert_eq!(decode.prove(link, dead()), [LinkOutput::Prepare(link, Backend::Tcp)]);
+    let commit = Frame::Commit { why: "ucx: dead".into() };
+    assert_eq!(decode.commit(link)[0], LinkOutput::Send(link, commit.clone()));
+
+    let mut decode = Rank::new(|config| config.backends = vec![Backend::Ucx]);
+    let link = decode.contact(1);
+    decode.hear(link, directory(&[PEER]));
+    assert_eq!(failures(&decode.prove(link, dead()))[0].1.cause(), Cause::Unreachable);
+
+    let mut ctx = Rank::with_fabric();
+    let (link, _) = ctx.accept(2);
+    let routes = route(&layout(), 0, 1, &[&layout()]).unwrap().remove(0);
+    ctx.hear(link, Frame::Bind { rank: 0, layout: layout(), routes });
+    ctx.hear(link, Frame::Propose { backend: "ucx".into(), terms: terms() });
+    ctx.event(link, HandshakeEvent::Prepared(Ok(terms())));
+    ctx.event(link, HandshakeEvent::Unproven(terms()));
+    assert_eq!(closure(&ctx.hear(link, commit)), Some((link, Cause::Protocol)));
+}
+
+#[test]
+fn a_back_end_that_failed_is_tried_again_ever_more_seldom() {
+    let mut decode = Rank::with_fabric();
+    let link = decode.contact(1);
+    decode.hear(link, directory(&[PEER]));
+    decode.prove(link, Err(error!(Unreachable, "dead")));
+    decode.commit(link);
+    for (pause, outcome) in [4, 8, 16, 32, 64, 128, 128].into_iter().zip(1..) {
+        assert!((1..pause).all(|_| decode.step(LinkInput::Tick).is_empty()));
+        let [LinkOutput::Connect(trial, _)] = decode.step(LinkInput::Tick)[..] else { panic!() };
+        decode.event(trial, HandshakeEvent::Greeted { version: 2 });
+        decode.hear(trial, Frame::Welcome(RankId { instance: 9, rank: 0, size: 1 }));
+        let outcome = if outcome < 7 { Err(error!(Unreachable, "dead")) } else { Ok(()) };
+        let outputs = decode.prove(trial, outcome);
+        assert_eq!((outputs.len(), closure(&outputs)), (2, Some((trial, Cause::ShutDown))));
+    }
+    // The receive keeps its link, and the next one searches anew.
+    assert_eq!(decode.step(LinkInput::Tick), []);
+    assert!(matches!(decode.locate(2)[..], [LinkOutput::Resolve { .. }]));
+    let ended = decode.step(LinkInput::Ended { attempt: Attempt(1), failed: false });
+    assert_eq!(closure(&ended), Some((link, Cause::ShutDown)));
+}

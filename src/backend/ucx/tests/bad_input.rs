@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use super::rig::*;
-use crate::Cause;
-use crate::backend::ucx::connect_info::UcxConnectInfo;
+use crate::backend::ucx::connect_info::{Gpu, Traits, UcxConnectInfo};
 use crate::backend::ucx::inbox::{CHUNK_MESSAGE, MAX_HELD, header};
 use crate::backend::ucx::request::Request;
 use crate::backend::ucx::sys::*;
 use crate::backend::{Carrier, Pieces};
+use crate::{Cause, Side};
 
 on_each_transport!(
     drops_malformed_and_foreign_headers,
@@ -22,7 +22,9 @@ on_each_transport!(
 
 /// Sends any message from the first end, and waits for UCX to finish with it.
 fn send_raw(rig: &mut Rig, ends: &mut [End], header: &[u8], flags: u32) {
-    let (ucp, to) = (ends[0].carrier.port.ucp(), ends[0].carrier.port.endpoint());
+    let (ucp, token) = (rig.ucx.context.ucp, ends[0].carrier.mailbox.token);
+    let to = ends[0].carrier.worker.with(|engine| engine.endpoint(token)).flatten().unwrap();
+    ends[0].carrier.worker.give_back();
     let params =
         RequestParams { op_attr_mask: UCP_OP_ATTR_FIELD_FLAGS, flags, ..Default::default() };
     let (head, length, body) = (header.as_ptr().cast(), header.len(), c"body".as_ptr().cast());
@@ -36,7 +38,7 @@ fn send_raw(rig: &mut Rig, ends: &mut [End], header: &[u8], flags: u32) {
 fn drops_malformed_and_foreign_headers(transport: Transport) {
     let mut rig = Rig::new(transport);
     let mut ends = rig.link();
-    let token = ends[0].carrier.token;
+    let token = ends[0].carrier.mailbox.token;
     let good = header(token, label(5)).concat();
     let (long, foreign) = ([&good[..], &[0]].concat(), header(!token, label(5)).concat());
     for bad in [&[], &good[..8], &good[..23], &long, &good.repeat(2), &foreign] {
@@ -50,10 +52,11 @@ fn drops_malformed_and_foreign_headers(transport: Transport) {
 fn drops_a_third_partys_chunks(transport: Transport) {
     let mut from = pattern(1000);
     let mut rig = Rig::new(transport);
-    let [sender, receiver, third] = [(); 3].map(|()| rig.worker.half_link().unwrap());
-    let infos = [sender.connect_info(), receiver.connect_info()];
-    let mut ends =
-        [End::join(sender, &infos[1]), End::join(receiver, &infos[0]), End::join(third, &infos[1])];
+    let receiver = rig.half(Side::Gen);
+    let [sender, third] =
+        [(); 2].map(|()| End::join(rig.half(Side::Ctx), &receiver.connect_info().unwrap()));
+    let receiver = End::join(receiver, &sender.connect_info);
+    let mut ends = [sender, receiver, third];
     ends[2].send(5, runs(&mut from, 1000));
     rig.until(&mut ends, |ends| ends[2].ended(5).is_some());
     rig.assert_works(&mut ends, 0);
@@ -63,7 +66,7 @@ fn drops_a_third_partys_chunks(transport: Transport) {
 fn breaks_on_an_eager_chunk(transport: Transport) {
     let mut rig = Rig::new(transport);
     let mut ends = rig.link();
-    let good = header(ends[0].carrier.token, label(0)).concat();
+    let good = header(ends[0].carrier.mailbox.token, label(0)).concat();
     send_raw(&mut rig, &mut ends, &good, 0);
     rig.until(&mut ends, |ends| ends[1].broken().is_some());
     assert_eq!((ends[1].arrived().len(), ends[1].broken()), (0, Some(Cause::Protocol)));
@@ -119,20 +122,19 @@ fn refuses_jobs_that_do_not_fit(transport: Transport) {
 fn survives_connect_info_that_leads_nowhere(transport: Transport) {
     let mut from = pattern(10);
     let mut rig = Rig::new(transport);
-    let half = rig.worker.half_link().unwrap();
-    let own = half.connect_info();
+    let half = rig.half(Side::Gen);
+    let own = half.connect_info().unwrap();
     assert_eq!(half.join(&own).err().unwrap().cause(), Cause::Protocol);
 
-    // The connect info's worker is gone by now, which UCX may notice at once or later.
-    let half = rig.worker.half_link().unwrap();
-    match half.connect(&own) {
+    // The connect info's link is gone by now, which UCX may notice at once or later.
+    match rig.half(Side::Ctx).join(&own) {
         Err(why) => assert_eq!(why.cause(), Cause::Unreachable),
-        Ok(carrier) => {
-            let mut ends = [End { carrier, events: Vec::new() }];
+        Ok(joined) => {
+            let mut ends = [End::new(joined)];
             ends[0].send(0, runs(&mut from, 10));
             rig.linger(&mut ends, Duration::from_millis(100));
             ends[0].carrier.sever();
-            rig.until(&mut ends, |ends| ends[0].ended(0) == Some(Err(Cause::PeerLost)));
+            rig.until(&mut ends, |ends| ends[0].ended(0).is_some() && ends[0].broken().is_some());
         }
     }
     let mut ends = rig.link();
@@ -141,16 +143,55 @@ fn survives_connect_info_that_leads_nowhere(transport: Transport) {
 
 #[test]
 fn damaged_connect_info_is_refused() {
-    let good = UcxConnectInfo { token: 9, address: pattern(40) }.encode();
-    let connect_info = UcxConnectInfo::decode(&good).unwrap();
-    assert_eq!((connect_info.token, connect_info.address), (9, pattern(40)));
+    for traits in [None, Some(Traits { gpu: Some(Gpu::default()), ..Traits::default() })] {
+        let decode = |bytes: &[u8]| UcxConnectInfo::decode(bytes, traits.is_some());
+        let whole = UcxConnectInfo { token: 9, traits: traits.clone(), address: pattern(40) };
+        let good = whole.encode().unwrap();
+        assert_eq!(decode(&good).as_ref(), Ok(&whole));
 
-    let refused =
-        |bytes: &[u8]| UcxConnectInfo::decode(bytes).is_err_and(|e| e.cause() == Cause::Protocol);
-    assert!(refused(&UcxConnectInfo { token: 9, address: Vec::new() }.encode()));
-    for at in 0..good.len() {
-        let mut flipped = good.clone();
-        flipped[at] ^= 1;
-        assert!(refused(&flipped) && refused(&good[..at]));
+        let refused = |bytes: &[u8]| decode(bytes).is_err_and(|e| e.cause() == Cause::Protocol);
+        assert!(refused(&UcxConnectInfo { address: Vec::new(), ..whole }.encode().unwrap()));
+        for at in 0..good.len() {
+            let mut flipped = good.clone();
+            flipped[at] ^= 1;
+            assert!(refused(&flipped) && refused(&good[..at]));
+        }
+    }
+}
+
+#[test]
+fn chunks_stay_on_a_gpu_only_if_gen_can_fetch_them() {
+    let end = |gpu: Option<(u8, &[u8], bool)>, verbs| {
+        let gpu = gpu.map(|(id, readable, direct)| {
+            let readable = readable.iter().map(|&id| [id; 16]).collect();
+            Gpu { id: [id; 16], readable, ipc: true, direct }
+        });
+        Traits { gpu, verbs, ..Traits::default() }
+    };
+    for (case, ctx, decode, expected) in [
+        (
+            "one GPU",
+            end(Some((1, &[1], false)), false),
+            end(Some((1, &[1], false)), false),
+            [true; 2],
+        ),
+        ("a host pool", end(Some((1, &[1], false)), false), end(None, false), [false; 2]),
+        (
+            "only ctx sees both",
+            end(Some((1, &[1, 2], false)), true),
+            end(Some((2, &[2], false)), true),
+            [false; 2],
+        ),
+        (
+            "GPUDirect on ctx",
+            end(Some((1, &[1], true)), true),
+            end(Some((2, &[2], false)), true),
+            [true, false],
+        ),
+        ("no adapter on gen", end(Some((1, &[1], true)), true), end(None, false), [false; 2]),
+    ] {
+        let staged =
+            [ctx.stages_on_device(Side::Ctx, &decode), decode.stages_on_device(Side::Gen, &ctx)];
+        assert_eq!(staged, expected, "{case}");
     }
 }

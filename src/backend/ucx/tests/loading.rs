@@ -6,11 +6,11 @@ use std::net::TcpListener;
 use std::os::fd::{BorrowedFd, RawFd};
 
 use super::rig::*;
-use crate::Cause;
 use crate::backend::Carrier;
 use crate::backend::ucx::lanes::Lanes;
 use crate::backend::ucx::library::{Ucp, check_version};
-use crate::backend::ucx::{Worker, settings};
+use crate::backend::ucx::settings;
+use crate::{Cause, Side};
 
 /// Runs `test` in a process that has not loaded UCX, with these variables set.
 fn in_a_new_process(variables: &[(&str, &str)], test: impl FnOnce()) {
@@ -46,7 +46,7 @@ fn a_users_variable_displaces_only_its_own_defaults() {
         all.iter().filter(|each| !kept.contains(each)).map(|each| each.0).collect::<Vec<_>>()
     };
     for (key, _) in &all {
-        assert!(displaced(&format!("UCX_{key}")).contains(key), "{key}");
+        assert_eq!(displaced(&format!("UCX_{key}")).contains(key), *key != "RCACHE_ENABLE");
     }
     assert_eq!(displaced("UCX_NET_DEVICES"), ["NET_DEVICES"]);
     assert_eq!(displaced("UCX_POSIX_ERROR_HANDLING"), ["MM_ERROR_HANDLING"]);
@@ -64,6 +64,31 @@ fn only_lanes_that_carry_data_are_named() {
         # lane[3]: 9:cuda_ipc/cuda.0 md[5] -> md[5]/cuda_ipc rma_bw#2";
     assert_eq!(Lanes::parse(report).to_string(), "rc_mlx5/mlx5_0:1 + cuda_ipc/cuda");
     assert_eq!(Lanes::parse("lane[").to_string(), "unknown transports");
+}
+
+#[test]
+fn a_pool_meets_no_transport_that_has_keys() {
+    let direct_from = |names: &[&str]| {
+        let lane = |name| format!("# lane[0]: 3:{name}.0 md[2] -> md[2]/x am\n");
+        Lanes::parse(&names.iter().map(lane).collect::<String>()).direct_from()
+    };
+    assert_eq!(direct_from(&["sysv/memory", "cuda_ipc/cuda"]), 4 << 10);
+    for keyed in [&["rc_mlx5/mlx5_0:1"][..], &["tcp/eth0", "srd/efa0:1"], &["xpmem/memory"], &[]] {
+        assert_eq!(direct_from(keyed), u64::MAX, "{keyed:?}");
+    }
+}
+
+#[test]
+fn a_users_transports_are_only_narrowed() {
+    for (chosen, narrowed, listens) in [
+        (None, "^mm,tcp", true),
+        (Some("^ud"), "^ud,mm,tcp", true),
+        (Some("rc,sm,cuda_ipc,\\posix"), "rc,cuda_ipc", false),
+        (Some("rc,tcp"), "rc", true),
+    ] {
+        assert_eq!(settings::for_shared_workers(chosen), narrowed);
+        assert_eq!(settings::allows_tcp(chosen), listens);
+    }
 }
 
 fn handler(signal: c_int) -> libc::sighandler_t {
@@ -101,19 +126,18 @@ fn forbid_moving_the_break() {
 
 #[test]
 #[ignore = "needs UCX"]
-fn loading_leaves_the_heap_alone_and_patches_libc_only_where_that_is_safe() {
+fn loading_leaves_the_heap_and_libc_alone() {
     // SAFETY: a function's first bytes are readable.
     let munmap = || unsafe { (libc::munmap as *const [u8; 8]).read_volatile() };
     let run = move || {
         let unpatched = munmap();
         forbid_moving_the_break();
-        let version = Ucp::get().unwrap().version;
+        Ucp::get().unwrap();
         assert_eq!(munmap(), unpatched);
-        let mut rig = Rig::around(Worker::open(true, None).unwrap());
+        let mut rig = Rig::open(None).unwrap();
         let mut ends = rig.link();
         rig.assert_works(&mut ends, 0);
-        // UCX's cache of registered memory needs the patches.
-        assert_eq!(munmap() != unpatched, version >= (1, 16));
+        assert_eq!(munmap(), unpatched);
     };
     in_a_new_process(&[], || std::thread::spawn(run).join().unwrap());
 }
@@ -130,7 +154,7 @@ fn the_host_keeps_its_signal_handlers_and_environment() {
             (handlers, std::env::vars_os().collect::<Vec<_>>())
         };
         let before = state();
-        let mut rig = Rig::around(Worker::open(true, None).unwrap());
+        let mut rig = Rig::open(None).unwrap();
         let mut ends = rig.link();
         rig.assert_works(&mut ends, 0);
         assert!(state() == before);
@@ -143,8 +167,8 @@ fn the_host_keeps_its_signal_handlers_and_environment() {
 #[ignore = "needs UCX"]
 fn loopback_only_listens_nowhere_else() {
     in_a_new_process(&[], || {
-        let worker = Worker::open(true, None).unwrap();
-        let _half = worker.half_link().unwrap();
+        let rig = Rig::open(None).unwrap();
+        let _half = rig.half(Side::Ctx);
         let bound = |entry: std::io::Result<std::fs::DirEntry>| {
             let number: RawFd = entry.ok()?.file_name().to_str()?.parse().ok()?;
             // SAFETY: nothing closes a descriptor while they are being listed.
@@ -162,7 +186,7 @@ fn loopback_only_listens_nowhere_else() {
 #[ignore = "needs UCX"]
 fn a_users_setting_wins_and_shows() {
     in_a_new_process(&[("UCX_MM_ERROR_HANDLING", "n")], || {
-        let [end, _] = Rig::around(Worker::open(true, None).unwrap()).link();
+        let [end, _] = Rig::open(None).unwrap().link();
         assert_eq!(end.carrier.describe(), "tcp/lo");
     });
 }
@@ -171,11 +195,11 @@ fn a_users_setting_wins_and_shows() {
 #[ignore = "needs UCX"]
 fn without_cuda_transports_it_takes_no_device_memory() {
     in_a_new_process(&[("UCX_TLS", "tcp"), ("CUDA_VISIBLE_DEVICES", "")], || {
-        let worker = Worker::open(true, None).unwrap();
+        let rig = Rig::open(None).unwrap();
         // Making a link is what warns of a setting that no transport took.
-        worker.half_link().unwrap();
-        assert!(!worker.takes_device_memory());
-        assert!(worker.describe().starts_with("UCX 1.") && worker.describe().contains("/libucp"));
+        rig.half(Side::Ctx);
+        assert!(!rig.ucx.takes_device_memory());
+        assert!(rig.ucx.describe().starts_with("UCX 1.") && rig.ucx.describe().contains("/libucp"));
     });
 }
 
@@ -183,7 +207,7 @@ fn without_cuda_transports_it_takes_no_device_memory() {
 #[ignore = "needs UCX"]
 fn a_setting_that_ucx_refuses_is_an_error() {
     in_a_new_process(&[("UCX_RNDV_SCHEME", "sideways")], || {
-        assert_eq!(Worker::open(true, None).err().unwrap().cause(), Cause::Unavailable);
+        assert_eq!(Rig::open(None).err().unwrap().cause(), Cause::Unavailable);
     });
 }
 
@@ -202,7 +226,9 @@ fn severed_links_leave_no_descriptor_or_shared_memory() {
                 rig.until(&mut ends, |ends| ends[1].arrived().len() == 2);
                 ends[1].accept(0, runs(&mut into, 1 << 20));
                 rig.turn(&mut ends);
-                drop(ends);
+                ends.iter_mut().for_each(|end| end.carrier.sever());
+                rig.until(&mut ends, |ends| ends.iter().all(|end| end.ended(0).is_some()));
+                rig.linger(&mut ends, std::time::Duration::from_millis(200));
                 let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
                 let shared = maps.lines().filter(|line| line.contains(" rw-s ")).count();
                 (std::fs::read_dir("/proc/self/fd").unwrap().count(), shared)

@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use super::rig::*;
-use crate::Cause;
-use crate::backend::Carrier;
+use crate::backend::ucx::engine::Engine;
+use crate::backend::{Carrier, Chores, Path};
+use crate::{Cause, Side};
 
 on_each_transport!(
     names_its_transport,
@@ -16,6 +17,7 @@ on_each_transport!(
     survives_first_words_to_a_peer_that_has_gone,
     outlives_a_link_that_sent_the_same_memory,
     drops_in_any_order,
+    proves_its_path,
 );
 
 const MOMENT: Duration = Duration::from_millis(100);
@@ -76,7 +78,7 @@ fn lands_nothing_until_accepted(transport: Transport) {
 fn sleeps_while_idle(transport: Transport) {
     let mut waiting = pattern(1000);
     let mut rig = Rig::new(transport);
-    let _unjoined = rig.worker.half_link().unwrap();
+    let _unjoined = rig.half(Side::Ctx);
     let mut ends = Vec::from(rig.link());
     ends.extend(rig.link());
     rig.assert_works(&mut ends, 0);
@@ -137,27 +139,30 @@ fn survives_a_cut_while_connecting(transport: Transport) {
     let mut rig = Rig::new(transport);
     for seed in 0..100 {
         let mut random = fastrand::Rng::with_seed(seed);
-        let [first, second] = [(); 2].map(|()| rig.worker.half_link().unwrap());
-        let (connect_info, ports) =
-            (first.connect_info(), [first.port.clone(), second.port.clone()]);
+        let [first, second] = [Side::Ctx, Side::Gen].map(|side| rig.half(side));
+        let workers = [&first, &second].map(|half| half.worker.clone().unwrap());
         let mut stir = || {
             for _ in 0..random.usize(..6) {
-                ports[random.usize(..2)].progress();
+                workers[random.usize(..2)].with(Engine::progress);
                 std::thread::sleep(Duration::from_micros(50));
             }
         };
-        let sender = End::join(first, &second.connect_info());
+        let sender = End::join(first, &second.connect_info().unwrap());
         stir();
-        let mut ends = [sender, End::join(second, &connect_info)];
+        let receiver = End::join(second, &sender.connect_info);
+        let mut ends = [sender, receiver];
         stir();
         ends[0].send(0, runs(&mut from, 1000));
         if seed % 10 == 0 {
             rig.assert_works(&mut ends, 1);
         }
-        for side in [seed % 2, 1 - seed % 2] {
+        stir();
+        ends[seed as usize % 2].carrier.sever();
+        // UCX 1.13 fails an assertion if its handshake goes on over a socket that has been reset.
+        if transport == Transport::SharedMemory || rig.ucx.context.is_modern() {
             stir();
-            ends[side as usize].carrier.sever();
         }
+        ends[1 - seed as usize % 2].carrier.sever();
         rig.until(&mut ends, |ends| ends[0].ended(0).is_some());
     }
 }
@@ -171,6 +176,7 @@ fn survives_first_words_to_a_peer_that_has_gone(transport: Transport) {
         if survivor == 0 {
             rig.linger(&mut ends, MOMENT);
             ends[1].carrier.sever();
+            rig.linger(&mut ends, MOMENT);
             ends[0].send(0, runs(&mut from, 4096));
         } else {
             ends[0].send(0, runs(&mut from, 4096));
@@ -186,7 +192,7 @@ fn survives_first_words_to_a_peer_that_has_gone(transport: Transport) {
     }
 }
 
-/// In a shared context, the last user of a cached registration calls back into every worker whose
+/// With a cache of registrations, the last user of one calls back into every worker whose
 /// send of that memory has failed, even a destroyed one.
 fn outlives_a_link_that_sent_the_same_memory(transport: Transport) {
     let (mut from, mut into) = (pattern(1 << 20), vec![UNTOUCHED; 1 << 20]);
@@ -210,7 +216,7 @@ fn drops_in_any_order(transport: Transport) {
     let (mut from, mut into) = (pattern(16 << 20), vec![UNTOUCHED; 16 << 20]);
     for order in [[0, 1, 2], [0, 2, 1], [1, 0, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0]] {
         let mut rig = Rig::new(transport);
-        let options = std::rc::Rc::downgrade(&rig.worker.options);
+        let context = std::sync::Arc::downgrade(&rig.ucx.context);
         let mut ends = rig.link();
         ends[0].send(0, runs(&mut from, 1 << 20));
         ends[0].send(1, runs(&mut from, 16 << 20));
@@ -221,6 +227,66 @@ fn drops_in_any_order(transport: Transport) {
         let mut parts: [Option<Box<dyn std::any::Any>>; 3] =
             [Some(Box::new(rig)), Some(Box::new(sender)), Some(Box::new(receiver))];
         order.into_iter().for_each(|part| parts[part] = None);
-        assert_eq!(options.strong_count(), 0, "leaked in the order {order:?}");
+        assert_eq!(context.strong_count(), 0, "leaked in the order {order:?}");
     }
+}
+
+fn proves_its_path(transport: Transport) {
+    let (mut rig, chores) = (Rig::new(transport), Chores::default());
+    let mut prove = |ctx_sends: bool| {
+        let mut ends = rig.link();
+        let mut proof = ends[1].path.prove(&chores);
+        if ctx_sends {
+            drop(ends[0].path.prove(&chores));
+            rig.until(&mut ends, |ends| ends[1].carrier.mailbox.open().proof.is_some());
+        } else {
+            let mut tick = |peer_answers| ends[1].path.tick(peer_answers).is_ok();
+            assert_eq!(
+                [false, true, true, true, true].map(&mut tick),
+                [true, true, true, true, false]
+            );
+        }
+        assert!(ends.iter().all(|end| end.events.is_empty()));
+        pollster::block_on(&mut proof).map_err(|why| why.cause())
+    };
+    assert_eq!([true, false, true].map(&mut prove), [Ok(()), Err(Cause::Unreachable), Ok(())]);
+}
+
+/// If gen took another link's endpoint, closing either would break the other.
+#[test]
+#[ignore = "needs UCX"]
+fn shared_workers_pair_the_right_endpoints_after_lost_set_ups() {
+    let mut rig = Rig::new(Transport::Tcp);
+    // TCP stands in for RDMA, in the releases that are used with it.
+    std::sync::Arc::get_mut(&mut rig.ucx).unwrap().shares_workers = rig.ucx.context.is_modern();
+    for lost in 1..4 {
+        for _ in 0..lost {
+            let never_joined = rig.half(Side::Gen);
+            let mut ends = [End::join(rig.half(Side::Ctx), &never_joined.connect_info().unwrap())];
+            rig.linger(&mut ends, MOMENT / 10);
+        }
+        let (mut earlier, mut later) = (rig.link(), rig.link());
+        rig.assert_works(&mut earlier, 0);
+        rig.assert_works(&mut later, 0);
+        drop(earlier);
+        rig.linger(&mut later, MOMENT);
+        rig.assert_works(&mut later, 1);
+        assert_eq!(later.each_ref().map(End::broken), [None; 2]);
+    }
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn a_path_stalls_only_if_its_peer_answers_elsewhere_and_not_there() {
+    let mut rig = Rig::new(Transport::Tcp);
+    let mut ends = rig.link();
+    drop(ends[0].path.prove(&Chores::default()));
+    for _ in 0..8 {
+        assert_eq!(ends[0].path.tick(true), Ok(()));
+        rig.until(&mut ends, |ends| ends[0].carrier.mailbox.open().heard);
+    }
+    // Without turns, no ping is answered.
+    assert!((0..9).all(|_| ends[0].path.tick(false).is_ok()));
+    let verdicts = [(); 3].map(|()| ends[0].path.tick(true).map_err(|why| why.cause()));
+    assert_eq!(verdicts, [Ok(()), Ok(()), Err(Cause::PeerLost)]);
 }

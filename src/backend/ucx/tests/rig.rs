@@ -1,17 +1,17 @@
 //! A small driver for the tests, which sleeps whenever the real one would.
 
 use std::process::Command;
+use std::sync::Arc;
+use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
 
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
 
-use crate::backend::ucx::carrier::UcxCarrier;
-use crate::backend::ucx::library::Ucp;
-use crate::backend::ucx::{HalfLink, Worker, settings};
+use crate::backend::ucx::{HalfLink, JoinedLink, LinkOptions, Options, Ucx, UcxCarrier, UcxPath};
 use crate::backend::{Carrier, CarrierEvent, JobId, Label, Pieces};
 use crate::proto::Attempt;
-use crate::{Cause, Result};
+use crate::{Cause, Result, Side};
 
 pub const PATIENCE: Duration = Duration::from_secs(60);
 pub const UNTOUCHED: u8 = 0xA5;
@@ -56,15 +56,21 @@ pub fn this_test() -> String {
 /// One end of a link, and all that it has reported.
 pub struct End {
     pub carrier: UcxCarrier,
+    pub path: UcxPath,
+    pub connect_info: Vec<u8>,
     pub events: Vec<CarrierEvent>,
 }
 
 impl End {
     pub fn join(half: HalfLink, connect_info: &[u8]) -> Self {
-        Self { carrier: half.connect(connect_info).unwrap(), events: Vec::new() }
+        Self::new(half.join(connect_info).unwrap())
     }
 
-    /// Sends chunk `job`. Tests declare their memory before their ends, so that it outlives them.
+    pub fn new(JoinedLink { carrier, path, connect_info, .. }: JoinedLink) -> Self {
+        Self { carrier, path: path.unwrap(), connect_info, events: Vec::new() }
+    }
+
+    /// Sends chunk `job`. Tests declare their memory before their rig, so that it outlives it.
     pub fn send(&mut self, job: JobId, from: Pieces) {
         // SAFETY: see above.
         unsafe { self.carrier.send(job, label(job), from) };
@@ -107,40 +113,57 @@ impl End {
     }
 }
 
+struct WakeRig(mio::Waker);
+
+impl Wake for WakeRig {
+    fn wake(self: Arc<Self>) {
+        self.0.wake().unwrap();
+    }
+}
+
 pub struct Rig {
-    pub worker: Worker,
+    pub ucx: Arc<Ucx>,
     poll: Poll,
 }
 
 impl Rig {
     pub fn new(transport: Transport) -> Self {
-        let mut settings = settings::defaults(Ucp::get().unwrap().version, true, |_| false);
-        settings.extend((transport == Transport::Tcp).then_some(("TLS", "tcp")));
-        Self::around(Worker::with(&settings).unwrap())
+        Self::open((transport == Transport::Tcp).then_some("tcp")).unwrap()
     }
 
-    pub fn around(worker: Worker) -> Self {
+    pub fn open(transports: Option<&str>) -> Result<Self> {
         let poll = Poll::new().unwrap();
-        let source = &mut SourceFd(&worker.descriptor());
+        let waker = Arc::new(WakeRig(mio::Waker::new(poll.registry(), Token(1)).unwrap()));
+        let transports = transports.map(Into::into);
+        let options = Options { loopback_only: true, staging_bytes: 0, transports };
+        let ucx = Arc::new(Ucx::open(&options, None, Waker::from(waker))?);
+        let source = &mut SourceFd(&ucx.descriptor());
         poll.registry().register(source, Token(0), Interest::READABLE).unwrap();
-        Self { worker, poll }
+        Ok(Self { ucx, poll })
+    }
+
+    pub fn half(&self, side: Side) -> HalfLink {
+        let options = LinkOptions { side, version: 2, host_chunk: 1 << 20 };
+        self.ucx.half_link(options).unwrap()
     }
 
     /// Ctx's end and gen's end of a new link.
     pub fn link(&self) -> [End; 2] {
-        let [first, second] = [(); 2].map(|()| self.worker.half_link().unwrap());
-        let infos = [first.connect_info(), second.connect_info()];
-        [End::join(first, &infos[1]), End::join(second, &infos[0])]
+        let decode = self.half(Side::Gen);
+        let sender = End::join(self.half(Side::Ctx), &decode.connect_info().unwrap());
+        let receiver = End::join(decode, &sender.connect_info);
+        [sender, receiver]
     }
 
     pub fn turn(&self, ends: &mut [End]) -> bool {
-        let worked = self.worker.progress();
+        self.ucx.notice();
+        let worked = self.ucx.progress();
         ends.iter_mut().for_each(|end| end.carrier.poll(&mut end.events));
         worked
     }
 
     fn sleep(&mut self, deadline: Instant) {
-        if self.worker.arm() {
+        if self.ucx.arm() {
             let left = deadline.saturating_duration_since(Instant::now());
             // A signal may cut the sleep short.
             let _ = self.poll.poll(&mut Events::with_capacity(1), Some(left));

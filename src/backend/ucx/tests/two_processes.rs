@@ -31,7 +31,7 @@ impl Peer {
     fn meet(rig: &mut Rig, side: Side) -> (Self, [End; 1]) {
         if std::env::var_os(PEER_VARIABLE).is_some() {
             let line = std::io::stdin().as_fd().try_clone_to_owned().unwrap();
-            let ends = join(rig, line.into());
+            let ends = join(rig, crate::backend::ucx::other(side), line.into());
             if side == Side::Gen {
                 play_sender(rig, ends)
             } else {
@@ -45,7 +45,7 @@ impl Peer {
             .stdin(OwnedFd::from(theirs))
             .stdout(Stdio::null())
             .spawn();
-        (Self(child.unwrap()), join(rig, ours))
+        (Self(child.unwrap()), join(rig, side, ours))
     }
 
     fn signal(&self, signal: i32) {
@@ -68,7 +68,7 @@ impl Drop for Peer {
     }
 }
 
-fn join(rig: &Rig, mut line: UnixStream) -> [End; 1] {
+fn join(rig: &Rig, side: Side, mut line: UnixStream) -> [End; 1] {
     line.set_read_timeout(Some(PATIENCE)).unwrap();
     let mut swap = |ours: &[u8]| {
         line.write_all(&[&ours.len().to_le_bytes(), ours].concat()).unwrap();
@@ -78,9 +78,15 @@ fn join(rig: &Rig, mut line: UnixStream) -> [End; 1] {
         line.read_exact(&mut theirs).unwrap();
         theirs
     };
-    let half = rig.worker.half_link().unwrap();
-    let connect_info = swap(&half.connect_info());
-    let end = End::join(half, &connect_info);
+    let half = rig.half(side);
+    let proposed = swap(&half.connect_info().unwrap());
+    let end = if side == Side::Ctx {
+        let end = End::join(half, &proposed);
+        swap(&end.connect_info);
+        end
+    } else {
+        End::join(half, &swap(&[]))
+    };
     swap(b"joined");
     [end]
 }

@@ -4,11 +4,14 @@
 //! other ranks. It fails as a whole when any of its links does, and the next request starts anew.
 
 mod idle;
+mod trials;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+pub(super) use self::trials::Detour;
+use self::trials::Detours;
 use super::connections::Connections;
 use super::dialler::Milestone;
 use super::search::{Search, Waiter, Waiters};
@@ -41,6 +44,8 @@ pub(super) struct Teams {
     /// The dials that wait for room.
     queued: BTreeSet<u64>,
     users: Users,
+    /// Of the searches that have any.
+    detours: BTreeMap<Arc<str>, Detours>,
 }
 
 fn unreachable(team: &str, why: impl std::fmt::Display) -> Error {
@@ -49,8 +54,8 @@ fn unreachable(team: &str, why: impl std::fmt::Display) -> Error {
 
 impl Teams {
     pub fn new(config: Arc<LinkConfig>) -> Self {
-        let (searches, dials, queued, users) = Default::default();
-        Self { config, searches, dials, queued, users }
+        let (searches, dials, queued, users, detours) = Default::default();
+        Self { config, searches, dials, queued, users, detours }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -184,9 +189,12 @@ impl Teams {
             self.vacate(link, connections, out);
             return Ok(());
         }
-        let Some(dial) = self.dials.get_mut(&link) else { return Ok(()) };
+        let Some(dial) = self.dials.get_mut(&link) else {
+            self.advance_trial(link, &milestone, connections, out);
+            return Ok(());
+        };
         let Some(search) = self.searches.get_mut(&dial.team) else { return Ok(()) };
-        let (team, mut others) = (dial.team.clone(), Vec::new());
+        let (team, mut others, mut detour) = (dial.team.clone(), Vec::new(), None);
         match milestone {
             Milestone::Welcomed { rank_id, model } => {
                 if let Some((first, rank)) = search.first.zip(dial.rank) {
@@ -225,7 +233,11 @@ impl Teams {
                 }));
                 *dial = others.remove(own_rank).1;
             }
-            Milestone::Bound | Milestone::Unwanted => {}
+            Milestone::Bound { better, .. } if better.is_empty() => {}
+            Milestone::Bound { binding, better } => {
+                detour = connections.peer(link).map(|peer| Detour { peer, binding, better });
+            }
+            Milestone::Passed | Milestone::Unwanted => {}
             Milestone::NoBackend(error) => search.mark_unusable(error),
         }
         // Before Bind, which ends the link if the peer's wire version cannot express the layout.
@@ -235,6 +247,7 @@ impl Teams {
             search.serve(&self.config, connections, out);
         }
         others.into_iter().for_each(|(name, dial)| self.look_up(name, dial, connections, out));
+        detour.into_iter().for_each(|detour| self.note_detour(&team, detour));
         self.announce_if_idle(&team, out);
         Ok(())
     }
@@ -247,7 +260,7 @@ impl Teams {
         connections: &mut Connections,
         out: &mut LinkOutputs,
     ) {
-        let Some(dial) = self.dials.remove(&link) else { return };
+        let Some(dial) = self.dials.remove(&link) else { return self.fail_trial(link) };
         if let Some(search) = self.searches.get_mut(&dial.team) {
             search.links.iter_mut().for_each(|it| *it = it.filter(|&id| id != link));
         }
@@ -267,6 +280,7 @@ impl Teams {
         out: &mut LinkOutputs,
     ) {
         let Some(mut search) = self.searches.remove(team) else { return };
+        self.forget_detours(team, connections, out);
         // The ranks that were reached can free their blocks, and a voting team follows them.
         search.early.send_declines(&search.links, out);
         search.early.fail_attempts(error, out);

@@ -1,0 +1,102 @@
+//! Maps and unmaps peers' pools away from the driver's thread, and knows which links have one.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::sync::{Arc, Mutex};
+use std::task::Waker;
+
+use super::provider::Import;
+use crate::backend::{Chores, Mapping, Pending, lock};
+
+/// How many mappings each link has, counting those that are being made or undone.
+#[derive(Clone)]
+pub struct Mappings {
+    counts: Arc<Mutex<BTreeMap<u64, usize>>>,
+    driver: Waker,
+}
+
+/// One of a link's count.
+struct Claim(Mappings, u64);
+
+struct Mapped {
+    /// Until it is dropped. The claim goes last.
+    held: Option<(Box<dyn Mapping>, Claim)>,
+    chores: Chores,
+}
+
+impl Mappings {
+    pub fn new(driver: Waker) -> Self {
+        Self { counts: Arc::default(), driver }
+    }
+
+    pub fn has(&self, link: u64) -> bool {
+        lock(&self.counts).contains_key(&link)
+    }
+
+    pub fn map(
+        &self,
+        link: u64,
+        import: Import,
+        (connect_info, sizes): (Vec<u8>, Vec<u64>),
+        chores: &Chores,
+    ) -> Pending<Box<dyn Mapping>> {
+        *lock(&self.counts).entry(link).or_default() += 1;
+        let (claim, for_unmapping) = (Claim(self.clone(), link), chores.clone());
+        chores.ask(move || {
+            let held = Some((import(&connect_info, &sizes)?, claim));
+            Ok(Box::new(Mapped { held, chores: for_unmapping }) as _)
+        })
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        if let Entry::Occupied(mut count) = lock(&self.0.counts).entry(self.1) {
+            *count.get_mut() -= 1;
+            if *count.get() == 0 {
+                count.remove();
+            }
+        }
+        self.0.driver.wake_by_ref();
+    }
+}
+
+impl Mapping for Mapped {
+    fn bases(&self) -> &[u64] {
+        self.held.as_ref().map_or(&[], |(mapping, _)| mapping.bases())
+    }
+}
+
+impl Drop for Mapped {
+    fn drop(&mut self) {
+        let held = self.held.take();
+        self.chores.post(move || drop(held));
+    }
+}
+
+#[test]
+fn a_link_has_its_mapping_until_another_thread_has_undone_it() {
+    use std::sync::mpsc;
+
+    struct Slow(mpsc::Receiver<()>);
+    impl Mapping for Slow {
+        fn bases(&self) -> &[u64] {
+            &[9]
+        }
+    }
+    impl Drop for Slow {
+        fn drop(&mut self) {
+            self.0.recv().unwrap();
+        }
+    }
+    let (mappings, chores) = (Mappings::new(Waker::noop().clone()), Chores::default());
+    let (unblock, gate) = mpsc::channel();
+    let import: Import = Box::new(|_, _| Ok(Box::new(Slow(gate))));
+    let mapping = pollster::block_on(mappings.map(7, import, Default::default(), &chores)).unwrap();
+    assert_eq!(mapping.bases(), [9]);
+    drop(mapping);
+    assert!(mappings.has(7) && !mappings.has(8));
+    unblock.send(()).unwrap();
+    chores.finish();
+    assert!(!mappings.has(7));
+}
