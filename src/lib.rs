@@ -75,7 +75,9 @@ pub use layout::{
     Axis, Buffer, Element, Geometry, Group, Layout, Lifetime, Order, Paging, Role, Shard, Stripe,
     Tensor, View,
 };
-pub use observe::{Histogram, LinkStatus, Metrics, RequestStatus, Shipment, SideMetrics, Status};
+pub use observe::{
+    Histogram, LinkStatus, Metrics, RequestStatus, Shipment, SideMetrics, Status, Survey,
+};
 pub use pool::{Filled, Lease, Memory, Pool, Region, Usage};
 pub use proto::{Aux, RequestId, Side, Ticket};
 pub use readiness::{Readiness, Trigger};

@@ -50,7 +50,7 @@ enum Command {
     Transfer(Box<transfer::Args>),
     /// Time receives beside the fastest plain copy, and check every byte
     Bench(bench::Args),
-    /// Say which back ends work here, and what the others need
+    /// Try a transfer on each back end, and say what this host has and lacks
     Doctor,
     #[command(hide = true)]
     TransferRank,

@@ -3,6 +3,8 @@
 
 mod metrics;
 mod status;
+mod survey;
 
 pub use metrics::{Histogram, Metrics, SideMetrics};
 pub use status::{LinkStatus, RequestStatus, Shipment, Status};
+pub use survey::Survey;

@@ -155,4 +155,19 @@ fn doctor_describes_every_back_end() {
     for backend in ["cuda", "shm", "ucx"] {
         assert!(!json["backends"][backend]["detail"].as_str().unwrap().is_empty());
     }
+    assert_eq!(json["backends"]["shm"]["transfers"][0]["transport"], "shared memory");
+}
+
+#[test]
+fn doctor_gives_each_problem_its_remedy() {
+    let output = std::process::Command::new("prlimit")
+        .args(["--nofile=200", env!("CARGO_BIN_EXE_kvferry"), "doctor", "--json"])
+        .env("KVFERRY_UCX_LIBRARY", "/missing")
+        .output()
+        .unwrap();
+    let json: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
+    let problems = json["host"]["problems"].to_string();
+    assert!(problems.contains("raise `ulimit -n`") && problems.contains("install UCX"), "{json}");
+    assert!(output.status.success() && json["host"]["descriptor_limit"] == 200);
+    assert_eq!(json["backends"]["ucx"]["usable"], false);
 }
