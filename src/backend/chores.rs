@@ -18,10 +18,10 @@ type Chore = Box<dyn FnOnce() + Send>;
 
 /// A queue of chores that run in order. It has a thread only while it has work.
 #[derive(Clone, Default)]
-pub struct Chores(Arc<Mutex<Queue>>);
+pub struct Chores(Arc<Mutex<ChoreQueue>>);
 
 #[derive(Default)]
-struct Queue {
+struct ChoreQueue {
     waiting: VecDeque<Chore>,
     running: bool,
     thread: Option<JoinHandle<()>>,

@@ -9,13 +9,13 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 pub const HUGE_PAGE: u64 = 2 << 20;
 
 #[derive(Debug)]
-pub struct Pages {
+pub struct Mmap {
     /// The address and length of the reserved range that the mapping lies in.
     reserved: (usize, usize),
     address: u64,
 }
 
-impl Pages {
+impl Mmap {
     /// Zeroed private memory, which costs nothing until it is used.
     pub fn anonymous(bytes: u64) -> io::Result<Self> {
         let length = (bytes + HUGE_PAGE) as usize;
@@ -46,7 +46,7 @@ impl Pages {
     }
 }
 
-impl Drop for Pages {
+impl Drop for Mmap {
     fn drop(&mut self) {
         // SAFETY: the range is this value's own. Unmapping a whole mapping cannot fail.
         let _ = unsafe { mm::munmap(self.reserved.0 as *mut c_void, self.reserved.1) };

@@ -12,7 +12,7 @@ use rustix::mm::ProtFlags;
 use serde::{Deserialize, Serialize};
 
 use super::Mapping;
-use super::pages::{HUGE_PAGE, Pages};
+use super::pages::{HUGE_PAGE, Mmap};
 use crate::error::{ensure, error, from_os};
 use crate::{Cause, Result, wire};
 
@@ -32,7 +32,7 @@ fn file_name(token: u64) -> String {
 #[derive(Debug)]
 pub struct Segment {
     file: File,
-    pages: Pages,
+    pages: Mmap,
     token: u64,
 }
 
@@ -45,7 +45,7 @@ impl Segment {
             rustix::fs::fchmod(&file, Mode::RUSR)?;
             file.set_len(bytes)?;
             rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW)?;
-            let pages = Pages::of_file(&file, bytes, ProtFlags::READ | ProtFlags::WRITE)?;
+            let pages = Mmap::of_file(&file, bytes, ProtFlags::READ | ProtFlags::WRITE)?;
 
             // Scattered copies spend much of their time on page walks without huge pages. The
             // kernel makes one only around a page that has been written.
@@ -75,7 +75,7 @@ impl Segment {
 }
 
 struct Mapped {
-    _maps: Vec<Pages>,
+    _maps: Vec<Mmap>,
     bases: Vec<u64>,
 }
 
@@ -91,11 +91,11 @@ pub fn import(connect_info: &[u8], sizes: &[u64]) -> Result<Box<dyn Mapping>> {
     ensure!(locators.len() >= sizes.len(), Protocol, "the connect info has too few regions");
     let maps = locators.iter().zip(sizes).map(|(locator, &size)| map(locator, size));
     let maps = maps.collect::<Result<Vec<_>>>()?;
-    let bases = maps.iter().map(Pages::address).collect();
+    let bases = maps.iter().map(Mmap::address).collect();
     Ok(Box::new(Mapped { _maps: maps, bases }))
 }
 
-fn map(locator: &Locator, size: u64) -> Result<Pages> {
+fn map(locator: &Locator, size: u64) -> Result<Mmap> {
     let is_segment = |path: &str| {
         let expected = format!("/memfd:{} (deleted)", file_name(locator.token));
         std::fs::read_link(path).is_ok_and(|target| target.as_os_str() == expected.as_str())
@@ -113,5 +113,5 @@ fn map(locator: &Locator, size: u64) -> Result<Pages> {
         Protocol,
         "ctx's segment is not what its layout describes"
     );
-    Pages::of_file(&file, size.max(1), ProtFlags::READ).map_err(failed)
+    Mmap::of_file(&file, size.max(1), ProtFlags::READ).map_err(failed)
 }

@@ -12,7 +12,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use super::cuda::Device;
-use super::pages::Pages;
+use super::pages::Mmap;
 use super::{Chores, Pieces};
 use crate::Result;
 use crate::error::error;
@@ -35,7 +35,7 @@ struct Reserve {
 
 impl Reserve {
     fn host(bytes: u64) -> Result<Self> {
-        let pages = Pages::anonymous(bytes)
+        let pages = Mmap::anonymous(bytes)
             .map_err(|why| error!(Busy, "cannot allocate staging memory: {why}"))?;
         Ok(Self { address: pages.address(), _memory: Box::new(pages), bytes, on_device: false })
     }

@@ -9,7 +9,7 @@ use serde::Serialize;
 use crate::Config;
 use crate::backend::cuda::Device;
 use crate::backend::scarcity;
-use crate::backend::ucx::{Options, Ucx};
+use crate::backend::ucx::{Ucx, UcxOptions};
 
 /// Enough for UCX to serve a few hundred peers on one host.
 const AMPLE_DESCRIPTORS: u64 = 4096;
@@ -79,7 +79,7 @@ impl Survey {
 
     fn add_ucx(&mut self, device: Option<Arc<Device>>) {
         let staging_bytes = Config::default().staging_bytes;
-        let options = Options { loopback_only: false, staging_bytes, transports: None };
+        let options = UcxOptions { loopback_only: false, staging_bytes, transports: None };
         let ucx = match Ucx::open(&options, device, Waker::noop().clone()) {
             Ok(ucx) => ucx,
             Err(why) => return self.problems.push(why.detail().into()),

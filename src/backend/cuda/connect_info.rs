@@ -10,7 +10,7 @@ use crate::limits::MAX_BUFFERS;
 pub type IpcHandle = [[u8; 32]; 2];
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Region {
+pub struct ExportedRegion {
     pub handle: IpcHandle,
     /// The region's place in the handle's allocation.
     pub offset: u64,
@@ -25,7 +25,7 @@ pub struct CudaConnectInfo {
     pub process: u64,
     /// Counts that process's exports.
     pub export: u64,
-    pub regions: Vec<Region>,
+    pub regions: Vec<ExportedRegion>,
 }
 
 impl CudaConnectInfo {
@@ -69,7 +69,7 @@ mod tests {
 
     #[test]
     fn only_whole_connect_info_from_this_host_with_large_enough_regions_is_read() {
-        let region = Region { handle: [[7; 32]; 2], offset: 512, bytes: 4096 };
+        let region = ExportedRegion { handle: [[7; 32]; 2], offset: 512, bytes: 4096 };
         let connect_info =
             CudaConnectInfo { host: "here".into(), process: 1, export: 2, regions: vec![region] };
         let bytes = connect_info.encode().unwrap();

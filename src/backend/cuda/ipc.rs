@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use cudarc::driver::sys::{self, CUresult};
 
-use super::connect_info::{CudaConnectInfo, IpcHandle, Region, check_size};
+use super::connect_info::{CudaConnectInfo, ExportedRegion, IpcHandle, check_size};
 use super::context::{Context, Fault, call};
 use super::{lock, memory};
 use crate::backend::Mapping;
@@ -83,9 +83,9 @@ pub fn export(
     Ok(Export { number, connect_info })
 }
 
-fn describe(index: usize, (address, bytes): (u64, u64)) -> Result<Region> {
+fn describe(index: usize, (address, bytes): (u64, u64)) -> Result<ExportedRegion> {
     if bytes == 0 {
-        return Ok(Region { handle: IpcHandle::default(), offset: 0, bytes });
+        return Ok(ExportedRegion { handle: IpcHandle::default(), offset: 0, bytes });
     }
     let refused = |fault| {
         error!(
@@ -101,7 +101,7 @@ fn describe(index: usize, (address, bytes): (u64, u64)) -> Result<Region> {
         .map_err(refused)?;
     let inside = bytes <= allocation.end - address;
     ensure!(inside, Unavailable, "CUDA IPC cannot export region {index}: it spans allocations");
-    Ok(Region { handle, offset: address - allocation.start, bytes })
+    Ok(ExportedRegion { handle, offset: address - allocation.start, bytes })
 }
 
 struct Imported {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::task::Waker;
 
-use super::end::{Order, cut};
+use super::end::{WorkerOrder, cut};
 use super::lanes::Lanes;
 use super::mailbox::Mailbox;
 use super::worker::Worker;
@@ -67,7 +67,9 @@ impl Carrier for UcxCarrier {
     unsafe fn send(&mut self, job: JobId, label: Label, from: Pieces) {
         match self.check(&from) {
             // SAFETY: the caller keeps the pieces.
-            Ok(()) => unsafe { self.worker.submit(&self.mailbox, Order::Send(job, label, from)) },
+            Ok(()) => unsafe {
+                self.worker.submit(&self.mailbox, WorkerOrder::Send(job, label, from))
+            },
             result => self.mailbox.report(CarrierEvent::Ended { job, result }),
         }
     }
@@ -75,7 +77,9 @@ impl Carrier for UcxCarrier {
     unsafe fn accept(&mut self, job: JobId, label: Label, into: Pieces) {
         match self.check(&into) {
             // SAFETY: the caller keeps the pieces.
-            Ok(()) => unsafe { self.worker.submit(&self.mailbox, Order::Accept(job, label, into)) },
+            Ok(()) => unsafe {
+                self.worker.submit(&self.mailbox, WorkerOrder::Accept(job, label, into))
+            },
             result => {
                 self.discard(label);
                 self.mailbox.report(CarrierEvent::Ended { job, result });
@@ -85,7 +89,7 @@ impl Carrier for UcxCarrier {
 
     fn discard(&mut self, label: Label) {
         // SAFETY: it names no memory.
-        unsafe { self.worker.submit(&self.mailbox, Order::Discard(label)) };
+        unsafe { self.worker.submit(&self.mailbox, WorkerOrder::Discard(label)) };
     }
 
     /// UCX cannot cancel one active message.
@@ -96,7 +100,7 @@ impl Carrier for UcxCarrier {
     fn sever(&mut self) {
         if self.mailbox.fail(cut()) {
             // SAFETY: it names no memory.
-            unsafe { self.worker.submit(&self.mailbox, Order::Sever) };
+            unsafe { self.worker.submit(&self.mailbox, WorkerOrder::Sever) };
         }
     }
 

@@ -18,7 +18,7 @@ use crate::error::ensure;
 const WORKER_PINS: u64 = 128 << 20;
 
 #[derive(Clone, Debug, Default)]
-pub struct Options {
+pub struct UcxOptions {
     /// UCX may listen on no other network device, unless the user names one.
     pub loopback_only: bool,
     /// The most staging memory that will be registered.
@@ -27,7 +27,7 @@ pub struct Options {
     pub transports: Option<String>,
 }
 
-pub struct Transport {
+pub struct UcxResource {
     /// As `transport/device`.
     pub name: String,
     /// The number of its memory domain.
@@ -40,28 +40,28 @@ struct Registration {
     _owner: Box<dyn Send>,
 }
 
-pub struct Context {
+pub struct UcpContext {
     pub ucp: &'static Ucp,
     pub handle: Handle,
-    pub transports: Vec<Transport>,
+    pub transports: Vec<UcxResource>,
     pub takes_device_memory: bool,
     registered: Mutex<Vec<Registration>>,
 }
 
 // SAFETY: the context is made for workers on several threads, so UCX locks it.
-unsafe impl Send for Context {}
+unsafe impl Send for UcpContext {}
 // SAFETY: as for `Send`.
-unsafe impl Sync for Context {}
+unsafe impl Sync for UcpContext {}
 
-impl Context {
+impl UcpContext {
     /// Starts UCX twice: once to learn which transports it finds, then with their settings.
-    pub fn start(options: &Options) -> Result<Self> {
+    pub fn start(options: &UcxOptions) -> Result<Self> {
         let ucp = Ucp::get()?;
         let mut chosen = options.transports.clone().or_else(|| std::env::var("UCX_TLS").ok());
         let listens = options.loopback_only && settings::allows_tcp(chosen.as_deref());
         let is_set = |name: &str| std::env::var_os(name).is_some();
         let defaults = settings::defaults(ucp.version, listens, is_set);
-        let start = |found: &[Transport], chosen: Option<&str>| {
+        let start = |found: &[UcxResource], chosen: Option<&str>| {
             let is_present = |wanted: &str| found.iter().any(|it| it.kind() == wanted);
             let spell = |&(key, value)| Some((spelling(key, ucp.version, is_present)?, value));
             let spelled = defaults.iter().filter_map(spell).chain(chosen.map(|it| ("TLS", it)));
@@ -79,7 +79,7 @@ impl Context {
     }
 
     fn with(ucp: &'static Ucp, settings: &[Setting]) -> Result<Self> {
-        let config = Config::read(ucp)?;
+        let config = UcpConfig::read(ucp)?;
         settings.iter().try_for_each(|(key, value)| config.set(key, value))?;
         let params = ContextParams {
             field_mask: UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
@@ -103,7 +103,7 @@ impl Context {
         };
         ucp.check(Unavailable, "list its memory types", status)?;
         context.takes_device_memory = info.memory_types & (1 << UCS_MEMORY_TYPE_CUDA) != 0;
-        context.transports = report.lines().filter_map(Transport::parse).collect();
+        context.transports = report.lines().filter_map(UcxResource::parse).collect();
         Ok(context)
     }
 
@@ -171,7 +171,7 @@ impl Context {
             (ucp.ucp_rkey_buffer_release)(key);
             domains
         };
-        let took = |it: &Transport| domains.checked_shr(it.domain).is_some_and(|it| it & 1 == 1);
+        let took = |it: &UcxResource| domains.checked_shr(it.domain).is_some_and(|it| it & 1 == 1);
         Ok(self.transports.iter().any(|it| is_verbs(it.kind()) && took(it)))
     }
 }
@@ -197,7 +197,7 @@ fn check_verbs(ucp: &Ucp, staging_bytes: u64) -> Result<()> {
     Ok(())
 }
 
-impl Transport {
+impl UcxResource {
     /// Takes a line such as `# resource 1  :  md 1  dev 1  flags -- tcp/lo`.
     fn parse(line: &str) -> Option<Self> {
         let mut words = line.split_once(" resource ")?.1.split_whitespace();
@@ -210,7 +210,7 @@ impl Transport {
     }
 }
 
-impl Drop for Context {
+impl Drop for UcpContext {
     fn drop(&mut self) {
         // SAFETY: each worker holds the context, so none is left to use a registration.
         unsafe {
@@ -223,12 +223,12 @@ impl Drop for Context {
 }
 
 /// UCX's own defaults, with the user's environment and `ucx.conf` applied.
-struct Config {
+struct UcpConfig {
     ucp: &'static Ucp,
     handle: Handle,
 }
 
-impl Config {
+impl UcpConfig {
     fn read(ucp: &'static Ucp) -> Result<Self> {
         let mut handle = null_mut();
         // SAFETY: null asks for the usual prefix and no extra file.
@@ -246,7 +246,7 @@ impl Config {
     }
 }
 
-impl Drop for Config {
+impl Drop for UcpConfig {
     fn drop(&mut self) {
         // SAFETY: it is live, and a context keeps no pointer into it.
         unsafe { (self.ucp.ucp_config_release)(self.handle) };

@@ -4,8 +4,8 @@ use std::cell::RefCell;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::context::Context;
-use super::inbox::{CHUNK_MESSAGE, Header, Held, Inboxes, PING, PONG, SAMPLE, header};
+use super::context::UcpContext;
+use super::inbox::{CHUNK_MESSAGE, Header, Inboxes, PING, PONG, RemoteChunk, SAMPLE, header};
 use super::mailbox::Mailbox;
 use super::request::{Payload, Request};
 use super::samples::Sample;
@@ -23,7 +23,7 @@ const CLOSE_PATIENCE: Duration = Duration::from_millis(20);
 pub const HURRY: Duration = Duration::from_secs(1);
 
 /// What a link's carrier or path asks of its worker.
-pub enum Order {
+pub enum WorkerOrder {
     Send(JobId, Label, Pieces),
     Accept(JobId, Label, Pieces),
     Discard(Label),
@@ -36,37 +36,37 @@ pub enum Order {
 
 /// What an end needs of its worker, which is live.
 pub struct Tools<'a> {
-    pub context: &'a Context,
+    pub context: &'a UcpContext,
     pub worker: Handle,
     /// Never borrowed across a call into UCX.
     pub inboxes: &'a RefCell<Inboxes>,
 }
 
-enum Purpose {
+enum JobPurpose {
     Chunk(JobId),
     /// Keeps its memory from being reused.
     Sample(#[expect(dead_code)] Arc<Sample>),
     Heartbeat,
 }
 
-struct Job {
-    purpose: Purpose,
+struct UcxJob {
+    purpose: JobPurpose,
     receives: bool,
     request: Request,
     payload: Payload,
 }
 
-pub struct End {
+pub struct UcxEnd {
     pub mailbox: Arc<Mailbox>,
     /// Until it is closed.
     pub endpoint: Option<Handle>,
     closed_at: Option<Instant>,
-    jobs: Vec<Job>,
+    jobs: Vec<UcxJob>,
     /// Where gen's test bytes go, until they are announced.
     landing: Option<Arc<Sample>>,
 }
 
-impl Order {
+impl WorkerOrder {
     /// Answers an order for a link that has failed.
     pub fn refuse(self, mailbox: &Mailbox) {
         if let Self::Send(job, ..) | Self::Accept(job, ..) = self {
@@ -80,63 +80,67 @@ pub fn cut() -> Error {
     error!(PeerLost, "the UCX link was cut")
 }
 
-impl End {
+impl UcxEnd {
     pub fn new(endpoint: Handle, mailbox: Arc<Mailbox>) -> Self {
         Self { mailbox, endpoint: Some(endpoint), closed_at: None, jobs: Vec::new(), landing: None }
     }
 
     /// # Safety
     /// The order's pieces must stay until its job is reported.
-    pub unsafe fn obey(&mut self, order: Order, tools: &Tools) {
+    pub unsafe fn obey(&mut self, order: WorkerOrder, tools: &Tools) {
         if self.mailbox.failure().is_some() {
             return order.refuse(&self.mailbox);
         }
         match order {
-            Order::Send(job, label, from) => self.send(Purpose::Chunk(job), label, &from, tools),
-            Order::Accept(job, label, into) => {
-                if let Err(why) = self.accept(Purpose::Chunk(job), label, &into, tools) {
+            WorkerOrder::Send(job, label, from) => {
+                self.send(JobPurpose::Chunk(job), label, &from, tools)
+            }
+            WorkerOrder::Accept(job, label, into) => {
+                if let Err(why) = self.accept(JobPurpose::Chunk(job), label, &into, tools) {
                     self.mailbox.report(CarrierEvent::Ended { job, result: Err(why) });
                 }
             }
-            Order::Discard(label) => self.take(label, tools).into_iter().for_each(tools.release()),
-            Order::SendSample(sample) => {
-                self.send(Purpose::Sample(sample.clone()), SAMPLE, &sample.pieces(), tools);
+            WorkerOrder::Discard(label) => {
+                self.take(label, tools).into_iter().for_each(tools.release())
             }
-            Order::AwaitSample(landing) => self.landing = Some(landing),
-            Order::Ping => self.beat(PING, tools),
-            Order::Sever => {}
+            WorkerOrder::SendSample(sample) => {
+                self.send(JobPurpose::Sample(sample.clone()), SAMPLE, &sample.pieces(), tools);
+            }
+            WorkerOrder::AwaitSample(landing) => self.landing = Some(landing),
+            WorkerOrder::Ping => self.beat(PING, tools),
+            WorkerOrder::Sever => {}
         }
     }
 
     /// One heartbeat that has not left yet says as much as two.
     fn beat(&mut self, label: Label, tools: &Tools) {
-        if !self.jobs.iter().any(|job| matches!(job.purpose, Purpose::Heartbeat)) {
+        if !self.jobs.iter().any(|job| matches!(job.purpose, JobPurpose::Heartbeat)) {
             let nothing = Pieces { runs: Vec::new(), on_device: false };
-            self.send(Purpose::Heartbeat, label, &nothing, tools);
+            self.send(JobPurpose::Heartbeat, label, &nothing, tools);
         }
     }
 
-    fn send(&mut self, purpose: Purpose, label: Label, from: &Pieces, tools: &Tools) {
+    fn send(&mut self, purpose: JobPurpose, label: Label, from: &Pieces, tools: &Tools) {
         let to = self.endpoint.expect("only a failure closes an endpoint");
         let payload = Payload::new(header(self.mailbox.token, label), from, tools.context);
         let (buffer, count, params) = payload.arguments(match purpose {
-            Purpose::Heartbeat => UCP_AM_SEND_FLAG_EAGER,
+            JobPurpose::Heartbeat => UCP_AM_SEND_FLAG_EAGER,
             _ => UCP_AM_SEND_FLAG_RNDV,
         });
         let (header, header_bytes) = (payload.header.as_ptr().cast(), size_of::<Header>());
         let send = tools.context.ucp.ucp_am_send_nbx;
         // SAFETY: the endpoint is live, the job keeps the payload, and its owner the pieces.
         let sent = unsafe { send(to, CHUNK_MESSAGE, header, header_bytes, buffer, count, &params) };
-        self.jobs.push(Job { purpose, receives: false, request: Request::new(sent), payload });
+        self.jobs.push(UcxJob { purpose, receives: false, request: Request::new(sent), payload });
     }
 
-    fn take(&self, label: Label, tools: &Tools) -> Option<Held> {
+    fn take(&self, label: Label, tools: &Tools) -> Option<RemoteChunk> {
         tools.inboxes.borrow_mut().open.get_mut(&self.mailbox.token)?.take(label)
     }
 
     fn accept(
         &mut self,
-        purpose: Purpose,
+        purpose: JobPurpose,
         label: Label,
         into: &Pieces,
         tools: &Tools,
@@ -155,7 +159,7 @@ impl End {
         // SAFETY: a held descriptor is used once, and the pieces have its size. The job keeps the
         // payload, and its owner the pieces.
         let request = unsafe { receive(tools.worker, chunk.descriptor, buffer, count, &params) };
-        self.jobs.push(Job { purpose, receives: true, request: Request::new(request), payload });
+        self.jobs.push(UcxJob { purpose, receives: true, request: Request::new(request), payload });
         self.mailbox.open().receiving += 1;
         Ok(())
     }
@@ -174,7 +178,7 @@ impl End {
         }
         if let Some(landing) = self.landing.take_if(|_| has_sample)
             && let Err(why) =
-                self.accept(Purpose::Sample(landing.clone()), SAMPLE, &landing.pieces(), tools)
+                self.accept(JobPurpose::Sample(landing.clone()), SAMPLE, &landing.pieces(), tools)
         {
             self.mailbox.settle_proof(Err(why));
         }
@@ -251,7 +255,7 @@ impl End {
     }
 }
 
-impl Job {
+impl UcxJob {
     fn report(&self, result: Result<()>, mailbox: &Mailbox) {
         if self.receives {
             let mut mail = mailbox.open();
@@ -259,15 +263,15 @@ impl Job {
             (mail.heard, mail.received) = (true, true);
         }
         match self.purpose {
-            Purpose::Chunk(job) => mailbox.report(CarrierEvent::Ended { job, result }),
-            Purpose::Sample(_) => mailbox.settle_proof(result),
-            Purpose::Heartbeat => {}
+            JobPurpose::Chunk(job) => mailbox.report(CarrierEvent::Ended { job, result }),
+            JobPurpose::Sample(_) => mailbox.settle_proof(result),
+            JobPurpose::Heartbeat => {}
         }
     }
 }
 
 impl Tools<'_> {
-    fn release(&self) -> impl Fn(Held) {
+    fn release(&self) -> impl Fn(RemoteChunk) {
         // SAFETY: the worker is live, and a held descriptor is used once.
         |chunk| unsafe { (self.context.ucp.ucp_am_data_release)(self.worker, chunk.descriptor) }
     }

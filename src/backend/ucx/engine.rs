@@ -8,8 +8,8 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::context::Context;
-use super::end::{End, HURRY, Order, Tools, cut};
+use super::context::UcpContext;
+use super::end::{HURRY, Tools, UcxEnd, WorkerOrder, cut};
 use super::inbox::{self, CHUNK_MESSAGE, Inbox, Inboxes};
 use super::lanes::Lanes;
 use super::library::printed;
@@ -22,13 +22,13 @@ use crate::{Cause, Result};
 const MAX_LAG: u64 = 4096;
 
 pub struct Engine {
-    context: Arc<Context>,
+    context: Arc<UcpContext>,
     handle: Handle,
     /// Boxed because UCX's callbacks point at it.
     inboxes: Box<RefCell<Inboxes>>,
     is_shared: bool,
     /// By token.
-    ends: HashMap<u64, End>,
+    ends: HashMap<u64, UcxEnd>,
     /// The ends that have jobs or are closing.
     busy: BTreeSet<u64>,
     /// How many endpoints it has made to each of the peers' shared workers.
@@ -46,7 +46,7 @@ macro_rules! tools {
 }
 
 impl Engine {
-    pub fn open(context: Arc<Context>, is_shared: bool) -> Result<Self> {
+    pub fn open(context: Arc<UcpContext>, is_shared: bool) -> Result<Self> {
         let ucp = context.ucp;
         let params = WorkerParams {
             field_mask: UCP_WORKER_PARAM_FIELD_THREAD_MODE,
@@ -151,7 +151,7 @@ impl Engine {
         let report = printed(|to| unsafe { (self.context.ucp.ucp_ep_print_info)(endpoint, to) });
         let inbox = Inbox::new(endpoint, mailbox.clone());
         self.inboxes.borrow_mut().open.insert(mailbox.token, inbox);
-        self.ends.insert(mailbox.token, End::new(endpoint, mailbox.clone()));
+        self.ends.insert(mailbox.token, UcxEnd::new(endpoint, mailbox.clone()));
         Ok(Lanes::parse(&report.unwrap_or_default()))
     }
 
@@ -166,7 +166,7 @@ impl Engine {
 
     /// # Safety
     /// The order's pieces must stay until its job is reported.
-    pub unsafe fn obey(&mut self, mailbox: &Arc<Mailbox>, order: Order) {
+    pub unsafe fn obey(&mut self, mailbox: &Arc<Mailbox>, order: WorkerOrder) {
         let end = self.ends.get_mut(&mailbox.token).filter(|it| Arc::ptr_eq(&it.mailbox, mailbox));
         let Some(end) = end else { return order.refuse(mailbox) };
         // SAFETY: the caller's promise.
@@ -207,12 +207,12 @@ impl Engine {
 
     /// Whether it belongs to one link, which has finished with it.
     pub fn is_spent(&self) -> bool {
-        !self.is_shared && !self.busy.is_empty() && self.ends.values().all(End::is_spent)
+        !self.is_shared && !self.busy.is_empty() && self.ends.values().all(UcxEnd::is_spent)
     }
 
     /// Returns whether the worker will signal its next work.
     pub fn arm(&self) -> bool {
-        let hurries = |token| self.ends.get(token).is_some_and(End::is_in_a_hurry);
+        let hurries = |token| self.ends.get(token).is_some_and(UcxEnd::is_in_a_hurry);
         !self.busy.iter().any(hurries)
             && self.inboxes.borrow().stirred.is_empty()
             // SAFETY: the worker is live.
@@ -229,10 +229,10 @@ impl Engine {
         }
         self.settle();
         let began = Instant::now();
-        while !self.ends.values().all(End::is_spent) && began.elapsed() < HURRY {
+        while !self.ends.values().all(UcxEnd::is_spent) && began.elapsed() < HURRY {
             self.progress();
         }
-        if self.ends.values().any(End::waits_for_device) {
+        if self.ends.values().any(UcxEnd::waits_for_device) {
             tracing::warn!("UCX did not end a copy on the GPU, so its worker is leaked");
             std::mem::forget(self);
         }

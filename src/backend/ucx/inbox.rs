@@ -31,7 +31,7 @@ pub fn header(token: u64, label: Label) -> Header {
 }
 
 /// A chunk that is still in the sender's memory.
-pub struct Held {
+pub struct RemoteChunk {
     label: Label,
     pub descriptor: Handle,
     pub bytes: usize,
@@ -41,7 +41,7 @@ pub struct Held {
 pub struct Inbox {
     endpoint: Handle,
     mailbox: Arc<Mailbox>,
-    pub held: Vec<Held>,
+    pub held: Vec<RemoteChunk>,
     pub pinged: bool,
 }
 
@@ -62,7 +62,7 @@ impl Inbox {
         self.held.iter().any(|held| held.label == label)
     }
 
-    pub fn take(&mut self, label: Label) -> Option<Held> {
+    pub fn take(&mut self, label: Label) -> Option<RemoteChunk> {
         let at = self.held.iter().position(|held| held.label == label)?;
         Some(self.held.swap_remove(at))
     }
@@ -100,7 +100,7 @@ impl Inboxes {
                 format!("announced chunk {index} twice")
             }
             Some(descriptor) => {
-                inbox.held.push(Held { label, descriptor, bytes });
+                inbox.held.push(RemoteChunk { label, descriptor, bytes });
                 match label {
                     SAMPLE => self.stirred.push(token),
                     _ => inbox.mailbox.report(CarrierEvent::Arrived { label, bytes: bytes as u64 }),
@@ -123,7 +123,7 @@ pub unsafe extern "C" fn on_message(
     data: *mut c_void,
     bytes: usize,
     info: *const MessageInfo,
-) -> Status {
+) -> UcsStatus {
     if header_bytes == 0 {
         return UCS_OK;
     }
@@ -138,7 +138,7 @@ pub unsafe extern "C" fn on_message(
 
 /// # Safety
 /// As for [`on_message`].
-pub unsafe extern "C" fn on_failure(inboxes: *mut c_void, endpoint: Handle, status: Status) {
+pub unsafe extern "C" fn on_failure(inboxes: *mut c_void, endpoint: Handle, status: UcsStatus) {
     // SAFETY: the caller's promise.
     let inboxes = &mut *unsafe { &*inboxes.cast::<RefCell<Inboxes>>() }.borrow_mut();
     if let Some((&token, inbox)) = inboxes.open.iter().find(|(_, it)| it.endpoint == endpoint) {

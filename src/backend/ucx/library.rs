@@ -17,7 +17,7 @@ use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
 use super::environment;
 use super::sys::{
-    Functions, MemoryOptions, Status, UCM_MMAP_HOOK_BISTRO, UCS_ERR_NO_MEMORY, UCS_OK,
+    Functions, MemoryOptions, UCM_MMAP_HOOK_BISTRO, UCS_ERR_NO_MEMORY, UCS_OK, UcsStatus,
 };
 use crate::backend::lock;
 use crate::error::{ensure, error};
@@ -118,14 +118,14 @@ impl Ucp {
     }
 
     /// An error that says what UCX could not do, and why.
-    pub fn failure(&self, cause: Cause, action: &str, status: Status) -> Error {
+    pub fn failure(&self, cause: Cause, action: &str, status: UcsStatus) -> Error {
         // SAFETY: UCX gives a static string for any status.
         let why = unsafe { CStr::from_ptr((self.ucs_status_string)(status)) };
         let cause = if status == UCS_ERR_NO_MEMORY { Cause::Busy } else { cause };
         Error::new(cause, format!("UCX could not {action}: {}", why.to_string_lossy()))
     }
 
-    pub fn check(&self, cause: Cause, action: &str, status: Status) -> Result<()> {
+    pub fn check(&self, cause: Cause, action: &str, status: UcsStatus) -> Result<()> {
         if status == UCS_OK { Ok(()) } else { Err(self.failure(cause, action, status)) }
     }
 }

@@ -34,8 +34,8 @@ use std::task::Waker;
 
 pub use self::carrier::UcxCarrier;
 use self::connect_info::{Gpu, Traits, UcxConnectInfo};
-use self::context::Context;
-pub use self::context::Options;
+use self::context::UcpContext;
+pub use self::context::UcxOptions;
 use self::mailbox::Mailbox;
 pub use self::path::UcxPath;
 use self::samples::Samples;
@@ -49,7 +49,7 @@ use crate::{Result, Side, wire};
 /// A rank's UCX. Only [`progress`](Self::progress), [`arm`](Self::arm) and
 /// [`notice`](Self::notice) never block.
 pub struct Ucx {
-    context: Arc<Context>,
+    context: Arc<UcpContext>,
     scheduler: Arc<Scheduler>,
     samples: Arc<Samples>,
     gpu: Option<Gpu>,
@@ -93,10 +93,10 @@ pub struct JoinedLink {
 
 impl Ucx {
     /// Loads UCX and starts a context. `driver` is woken when another thread leaves it work.
-    pub fn open(options: &Options, device: Option<Arc<Device>>, driver: Waker) -> Result<Self> {
+    pub fn open(options: &UcxOptions, device: Option<Arc<Device>>, driver: Waker) -> Result<Self> {
         scarcity::check_descriptors()?;
         device.as_deref().map_or(Ok(()), Device::bind)?;
-        let context = Arc::new(Context::start(options)?);
+        let context = Arc::new(UcpContext::start(options)?);
         let device = device.filter(|_| context.takes_device_memory);
         let samples = Arc::new(Samples::new(context.clone(), device.clone()));
         let describe = |device: &Device| -> Result<Gpu> {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::task::Poll;
 
-use super::end::Order;
+use super::end::WorkerOrder;
 use super::lanes::Lanes;
 use super::mailbox::Mailbox;
 use super::samples::Sample;
@@ -41,7 +41,7 @@ impl UcxPath {
         Self { worker, mailbox, side, lanes, is_watched, sample: Some(sample), silent: 0, stuck: 0 }
     }
 
-    fn submit(&self, order: Order) {
+    fn submit(&self, order: WorkerOrder) {
         // SAFETY: these orders own their memory.
         unsafe { self.worker.submit(&self.mailbox, order) };
     }
@@ -53,10 +53,10 @@ impl Path for UcxPath {
             return Box::pin(async { Err(error!(Protocol, "a path is proved once")) });
         };
         if self.side == Side::Ctx {
-            self.submit(Order::SendSample(sample));
+            self.submit(WorkerOrder::SendSample(sample));
             return Box::pin(async { Ok(()) });
         }
-        self.submit(Order::AwaitSample(sample.clone()));
+        self.submit(WorkerOrder::AwaitSample(sample.clone()));
         let (mailbox, chores, lanes) = (self.mailbox.clone(), chores.clone(), self.lanes.clone());
         let landed = std::future::poll_fn(move |context| {
             let mut mail = mailbox.open();
@@ -93,7 +93,7 @@ impl Path for UcxPath {
             return Err(why);
         }
         if self.is_watched {
-            self.submit(Order::Ping);
+            self.submit(WorkerOrder::Ping);
         }
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use super::context::Context;
+use super::context::UcpContext;
 use super::inbox::Header;
 use super::library::Ucp;
 use super::sys::*;
@@ -18,7 +18,7 @@ pub struct Payload {
 }
 
 impl Payload {
-    pub fn new(header: Header, pieces: &Pieces, context: &Context) -> Self {
+    pub fn new(header: Header, pieces: &Pieces, context: &UcpContext) -> Self {
         let run = |&(address, length): &(u64, usize)| Run { buffer: address as _, length };
         let runs = pieces.runs.iter().filter(|run| run.1 > 0).map(run).collect();
         let registration = match pieces.runs[..] {
@@ -56,12 +56,12 @@ impl Payload {
 /// What a call that starts an operation returned.
 pub enum Request {
     Running(Handle),
-    Ended(Status),
+    Ended(UcsStatus),
 }
 
 impl Request {
     pub fn new(returned: StatusPointer) -> Self {
-        match Status::try_from(returned as isize) {
+        match UcsStatus::try_from(returned as isize) {
             Ok(status @ UCS_ERR_LAST..=UCS_OK) => Self::Ended(status),
             _ => Self::Running(returned),
         }
@@ -76,7 +76,7 @@ impl Request {
     ///
     /// # Safety
     /// The worker of a request that is still running must be live.
-    pub unsafe fn status(&mut self, ucp: &Ucp) -> Option<Status> {
+    pub unsafe fn status(&mut self, ucp: &Ucp) -> Option<UcsStatus> {
         match *self {
             Self::Ended(status) => Some(status),
             // SAFETY: the request is ours until it is freed, and then it is forgotten.

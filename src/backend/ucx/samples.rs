@@ -2,9 +2,9 @@
 
 use std::sync::{Arc, Mutex};
 
-use super::context::Context;
+use super::context::UcpContext;
 use crate::backend::cuda::Device;
-use crate::backend::pages::Pages;
+use crate::backend::pages::Mmap;
 use crate::backend::{Pieces, lock, sample};
 use crate::error::error;
 use crate::{Result, Side};
@@ -13,7 +13,7 @@ use crate::{Result, Side};
 const BLOCK: u64 = 2 << 20;
 
 pub struct Samples {
-    context: Arc<Context>,
+    context: Arc<UcpContext>,
     device: Option<Arc<Device>>,
     /// On the host, and on the device.
     free: Mutex<[Vec<u64>; 2]>,
@@ -29,7 +29,7 @@ pub struct Sample {
 }
 
 impl Samples {
-    pub fn new(context: Arc<Context>, device: Option<Arc<Device>>) -> Self {
+    pub fn new(context: Arc<UcpContext>, device: Option<Arc<Device>>) -> Self {
         Self { context, device, free: Mutex::default(), sources: Mutex::default() }
     }
 
@@ -72,7 +72,7 @@ impl Samples {
     fn grow(&self, on_device: bool) -> Result<u64> {
         let (address, owner): (_, Box<dyn Send>) = match self.device(on_device) {
             Some(device) => device.allocate(BLOCK).map(|it| (it.address(), Box::new(it) as _)),
-            None => Pages::anonymous(BLOCK)
+            None => Mmap::anonymous(BLOCK)
                 .map(|it| (it.address(), Box::new(it) as _))
                 .map_err(|why| error!(Backend, "{why}")),
         }

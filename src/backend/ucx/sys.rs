@@ -6,13 +6,13 @@
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
 /// `ucs_status_t`, a packed enum.
-pub type Status = i8;
+pub type UcsStatus = i8;
 /// A pointer to one of UCX's opaque objects.
 pub type Handle = *mut c_void;
 /// Null for success, a small negative status, or a request.
 pub type StatusPointer = *mut c_void;
 
-pub type ErrorCallback = unsafe extern "C" fn(*mut c_void, Handle, Status);
+pub type ErrorCallback = unsafe extern "C" fn(*mut c_void, Handle, UcsStatus);
 pub type MessageCallback = unsafe extern "C" fn(
     *mut c_void,
     *const c_void,
@@ -20,7 +20,7 @@ pub type MessageCallback = unsafe extern "C" fn(
     *mut c_void,
     usize,
     *const MessageInfo,
-) -> Status;
+) -> UcsStatus;
 
 macro_rules! constants {
     ($($name:ident: $type:ty = $value:expr;)*) => {
@@ -33,12 +33,12 @@ macro_rules! constants {
 }
 
 constants! {
-    UCS_OK: Status = 0;
-    UCS_INPROGRESS: Status = 1;
-    UCS_ERR_NO_MEMORY: Status = -4;
-    UCS_ERR_UNREACHABLE: Status = -6;
-    UCS_ERR_CANCELED: Status = -16;
-    UCS_ERR_LAST: Status = -100;
+    UCS_OK: UcsStatus = 0;
+    UCS_INPROGRESS: UcsStatus = 1;
+    UCS_ERR_NO_MEMORY: UcsStatus = -4;
+    UCS_ERR_UNREACHABLE: UcsStatus = -6;
+    UCS_ERR_CANCELED: UcsStatus = -16;
+    UCS_ERR_LAST: UcsStatus = -100;
     UCS_THREAD_MODE_SERIALIZED: c_uint = 1;
     UCS_MEMORY_TYPE_HOST: c_uint = 0;
     UCS_MEMORY_TYPE_CUDA: c_uint = 1;
@@ -207,28 +207,28 @@ macro_rules! functions {
 }
 
 functions! {
-    fn ucs_status_string(Status) -> *const c_char;
+    fn ucs_status_string(UcsStatus) -> *const c_char;
     fn ucp_get_version(*mut c_uint, *mut c_uint, *mut c_uint);
-    fn ucp_config_read(*const c_char, *const c_char, *mut Handle) -> Status;
-    fn ucp_config_modify(Handle, *const c_char, *const c_char) -> Status;
+    fn ucp_config_read(*const c_char, *const c_char, *mut Handle) -> UcsStatus;
+    fn ucp_config_modify(Handle, *const c_char, *const c_char) -> UcsStatus;
     fn ucp_config_release(Handle);
-    fn ucp_init_version(c_uint, c_uint, *const ContextParams, Handle, *mut Handle) -> Status;
-    fn ucp_context_query(Handle, *mut ContextInfo) -> Status;
+    fn ucp_init_version(c_uint, c_uint, *const ContextParams, Handle, *mut Handle) -> UcsStatus;
+    fn ucp_context_query(Handle, *mut ContextInfo) -> UcsStatus;
     fn ucp_context_print_info(Handle, *mut libc::FILE);
     fn ucp_cleanup(Handle);
-    fn ucp_mem_map(Handle, *const MemoryParams, *mut Handle) -> Status;
-    fn ucp_mem_unmap(Handle, Handle) -> Status;
-    fn ucp_rkey_pack(Handle, Handle, *mut *mut c_void, *mut usize) -> Status;
+    fn ucp_mem_map(Handle, *const MemoryParams, *mut Handle) -> UcsStatus;
+    fn ucp_mem_unmap(Handle, Handle) -> UcsStatus;
+    fn ucp_rkey_pack(Handle, Handle, *mut *mut c_void, *mut usize) -> UcsStatus;
     fn ucp_rkey_buffer_release(*mut c_void);
-    fn ucp_worker_create(Handle, *const WorkerParams, *mut Handle) -> Status;
-    fn ucp_worker_query(Handle, *mut WorkerInfo) -> Status;
+    fn ucp_worker_create(Handle, *const WorkerParams, *mut Handle) -> UcsStatus;
+    fn ucp_worker_query(Handle, *mut WorkerInfo) -> UcsStatus;
     fn ucp_worker_release_address(Handle, *mut u8);
-    fn ucp_worker_set_am_recv_handler(Handle, *const HandlerParams) -> Status;
-    fn ucp_worker_get_efd(Handle, *mut c_int) -> Status;
+    fn ucp_worker_set_am_recv_handler(Handle, *const HandlerParams) -> UcsStatus;
+    fn ucp_worker_get_efd(Handle, *mut c_int) -> UcsStatus;
     fn ucp_worker_progress(Handle) -> c_uint;
-    fn ucp_worker_arm(Handle) -> Status;
+    fn ucp_worker_arm(Handle) -> UcsStatus;
     fn ucp_worker_destroy(Handle);
-    fn ucp_ep_create(Handle, *const EndpointParams, *mut Handle) -> Status;
+    fn ucp_ep_create(Handle, *const EndpointParams, *mut Handle) -> UcsStatus;
     fn ucp_ep_print_info(Handle, *mut libc::FILE);
     fn ucp_ep_close_nbx(Handle, *const RequestParams) -> StatusPointer;
     fn ucp_am_send_nbx(
@@ -238,6 +238,6 @@ functions! {
         Handle, Handle, *mut c_void, usize, *const RequestParams
     ) -> StatusPointer;
     fn ucp_am_data_release(Handle, Handle);
-    fn ucp_request_check_status(Handle) -> Status;
+    fn ucp_request_check_status(Handle) -> UcsStatus;
     fn ucp_request_free(Handle);
 }

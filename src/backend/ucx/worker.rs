@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 use std::time::Duration;
 
 use super::connect_info::UcxConnectInfo;
-use super::context::Context;
-use super::end::Order;
+use super::context::UcpContext;
+use super::end::WorkerOrder;
 use super::engine::Engine;
 use super::lanes::Lanes;
 use super::mailbox::Mailbox;
@@ -29,13 +29,13 @@ pub struct Worker {
     /// Gone once it is retired.
     engine: Mutex<Option<Engine>>,
     /// Those given while set-up had the engine.
-    orders: Mutex<VecDeque<(Arc<Mailbox>, Order)>>,
+    orders: Mutex<VecDeque<(Arc<Mailbox>, WorkerOrder)>>,
     driver_waits: AtomicBool,
 }
 
 impl Worker {
     pub fn open(
-        context: Arc<Context>,
+        context: Arc<UcpContext>,
         scheduler: &Arc<Scheduler>,
         is_shared: bool,
     ) -> Result<Arc<Self>> {
@@ -91,7 +91,7 @@ impl Worker {
 
     /// # Safety
     /// The order's pieces must stay until its job is reported.
-    pub unsafe fn submit(self: &Arc<Self>, mailbox: &Arc<Mailbox>, order: Order) {
+    pub unsafe fn submit(self: &Arc<Self>, mailbox: &Arc<Mailbox>, order: WorkerOrder) {
         lock(&self.orders).push_back((mailbox.clone(), order));
         self.scheduler.rouse(self);
         // A request that ended at once wakes nobody.

@@ -16,11 +16,11 @@ pub struct Mappings {
 }
 
 /// One of a link's count.
-struct Claim(Mappings, u64);
+struct MappingCount(Mappings, u64);
 
-struct Mapped {
+struct PeerMapping {
     /// Until it is dropped. The claim goes last.
-    held: Option<(Box<dyn Mapping>, Claim)>,
+    held: Option<(Box<dyn Mapping>, MappingCount)>,
     chores: Chores,
 }
 
@@ -41,15 +41,15 @@ impl Mappings {
         chores: &Chores,
     ) -> Pending<Box<dyn Mapping>> {
         *lock(&self.counts).entry(link).or_default() += 1;
-        let (claim, for_unmapping) = (Claim(self.clone(), link), chores.clone());
+        let (claim, for_unmapping) = (MappingCount(self.clone(), link), chores.clone());
         chores.ask(move || {
             let held = Some((import(&connect_info, &sizes)?, claim));
-            Ok(Box::new(Mapped { held, chores: for_unmapping }) as _)
+            Ok(Box::new(PeerMapping { held, chores: for_unmapping }) as _)
         })
     }
 }
 
-impl Drop for Claim {
+impl Drop for MappingCount {
     fn drop(&mut self) {
         if let Entry::Occupied(mut count) = lock(&self.0.counts).entry(self.1) {
             *count.get_mut() -= 1;
@@ -61,13 +61,13 @@ impl Drop for Claim {
     }
 }
 
-impl Mapping for Mapped {
+impl Mapping for PeerMapping {
     fn bases(&self) -> &[u64] {
         self.held.as_ref().map_or(&[], |(mapping, _)| mapping.bases())
     }
 }
 
-impl Drop for Mapped {
+impl Drop for PeerMapping {
     fn drop(&mut self) {
         let held = self.held.take();
         self.chores.post(move || drop(held));

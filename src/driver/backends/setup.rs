@@ -13,7 +13,7 @@ use crate::wire::Terms;
 use crate::{Backend, Error, Result, Side};
 
 #[derive(Default)]
-enum Stage {
+enum SetupStage {
     #[default]
     Nothing,
     Preparing(Pending<Proposal>),
@@ -28,7 +28,7 @@ enum Stage {
 
 #[derive(Default)]
 pub struct Setup {
-    stage: Stage,
+    stage: SetupStage,
     /// The last that was prepared.
     pub backend: Option<Backend>,
     /// The peer may have this rank's pool mapped, which must then not be freed.
@@ -42,23 +42,26 @@ fn failed<T: 'static>(why: Error) -> Pending<T> {
 
 impl Setup {
     pub fn is_bound(&self) -> bool {
-        matches!(self.stage, Stage::Bound)
+        matches!(self.stage, SetupStage::Bound)
     }
 
     /// Whether [`poll`](Self::poll) has an answer to give, now or later.
     pub fn is_pending(&self) -> bool {
-        matches!(self.stage, Stage::Preparing(_) | Stage::Attaching(_) | Stage::Proving(..))
+        matches!(
+            self.stage,
+            SetupStage::Preparing(_) | SetupStage::Attaching(_) | SetupStage::Proving(..)
+        )
     }
 
     pub fn prepare(&mut self, backend: Backend, end: LinkEnd, backends: &mut Backends) {
         // Gen proposes again only if the last back end failed, so it has mapped nothing.
         *self = Self { backend: Some(backend), ..Self::default() };
-        self.stage = Stage::Preparing(backends.prepare(backend, end));
+        self.stage = SetupStage::Preparing(backends.prepare(backend, end));
     }
 
     pub fn attach(&mut self, theirs: Terms, source: Option<Arc<Layout>>, backends: &Backends) {
-        self.stage = Stage::Attaching(match std::mem::take(&mut self.stage) {
-            Stage::Prepared(ours) => backends.attach(ours, theirs, source),
+        self.stage = SetupStage::Attaching(match std::mem::take(&mut self.stage) {
+            SetupStage::Prepared(ours) => backends.attach(ours, theirs, source),
             _ => failed(error!(Backend, "no back end was prepared")),
         });
     }
@@ -67,7 +70,9 @@ impl Setup {
         let Some((path, backend)) = self.path.as_mut().zip(self.backend) else { return };
         let proof = path.prove(backends.resources.chores(backend));
         self.stage = match std::mem::take(&mut self.stage) {
-            Stage::Attached(attachment) if side == Side::Gen => Stage::Proving(attachment, proof),
+            SetupStage::Attached(attachment) if side == Side::Gen => {
+                SetupStage::Proving(attachment, proof)
+            }
             stage => stage,
         };
     }
@@ -80,28 +85,31 @@ impl Setup {
             Some(result)
         }
         let (stage, event) = match &mut self.stage {
-            Stage::Preparing(step) => match ready(step, context)? {
+            SetupStage::Preparing(step) => match ready(step, context)? {
                 Ok(ours) => {
                     let terms = ours.terms.clone();
-                    (Stage::Prepared(ours), HandshakeEvent::Prepared(Ok(terms)))
+                    (SetupStage::Prepared(ours), HandshakeEvent::Prepared(Ok(terms)))
                 }
-                Err(why) => (Stage::Nothing, HandshakeEvent::Prepared(Err(why))),
+                Err(why) => (SetupStage::Nothing, HandshakeEvent::Prepared(Err(why))),
             },
-            Stage::Attaching(step) => match ready(step, context)? {
+            SetupStage::Attaching(step) => match ready(step, context)? {
                 Ok(mut attachment) => {
                     let (path, terms) = attachment.unproven.take().unzip();
                     (self.path, self.pins_pool) = (path, attachment.pins_pool);
                     let attached = HandshakeEvent::Attached(Ok(attachment.is_streamed()));
-                    (Stage::Attached(attachment), terms.map_or(attached, HandshakeEvent::Unproven))
+                    (
+                        SetupStage::Attached(attachment),
+                        terms.map_or(attached, HandshakeEvent::Unproven),
+                    )
                 }
-                Err(why) => (Stage::Nothing, HandshakeEvent::Attached(Err(why))),
+                Err(why) => (SetupStage::Nothing, HandshakeEvent::Attached(Err(why))),
             },
-            Stage::Proving(attachment, step) => match ready(step, context)? {
+            SetupStage::Proving(attachment, step) => match ready(step, context)? {
                 Ok(()) => {
                     let attachment = std::mem::replace(attachment, Attachment::IDLE);
-                    (Stage::Attached(attachment), HandshakeEvent::Proved(Ok(())))
+                    (SetupStage::Attached(attachment), HandshakeEvent::Proved(Ok(())))
                 }
-                Err(why) => (Stage::Nothing, HandshakeEvent::Proved(Err(why))),
+                Err(why) => (SetupStage::Nothing, HandshakeEvent::Proved(Err(why))),
             },
             _ => return None,
         };
@@ -112,16 +120,16 @@ impl Setup {
     /// Fails if a bound link's path has stalled. A proof that has stalled gives its own answer.
     pub fn tick(&mut self, peer_answers: bool) -> Result<()> {
         match (&self.stage, &mut self.path) {
-            (Stage::Proving(..), Some(path)) => path.tick(peer_answers).or(Ok(())),
-            (Stage::Bound, Some(path)) => path.tick(peer_answers),
+            (SetupStage::Proving(..), Some(path)) => path.tick(peer_answers).or(Ok(())),
+            (SetupStage::Bound, Some(path)) => path.tick(peer_answers),
             _ => Ok(()),
         }
     }
 
     /// Hands the back end over. A link with no routes has none.
     pub fn bind(&mut self) -> Attachment {
-        match std::mem::replace(&mut self.stage, Stage::Bound) {
-            Stage::Attached(attachment) => attachment,
+        match std::mem::replace(&mut self.stage, SetupStage::Bound) {
+            SetupStage::Attached(attachment) => attachment,
             _ => Attachment::IDLE,
         }
     }

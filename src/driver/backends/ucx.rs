@@ -11,7 +11,7 @@ use mio::unix::SourceFd;
 
 use super::provider::{Connect, Connected, Half, Join, LinkEnd, OwnPath, Provider, Resources};
 use super::transport::largest_chunk;
-use crate::backend::ucx::{HalfLink, JoinedLink, LinkOptions, Options, Ucx};
+use crate::backend::ucx::{HalfLink, JoinedLink, LinkOptions, Ucx, UcxOptions};
 use crate::backend::{Pending, lock};
 use crate::config::is_loopback;
 use crate::driver::UCX;
@@ -36,7 +36,7 @@ impl UcxProvider {
     fn starter(&self, resources: &Resources) -> impl FnOnce() -> Result<Arc<Ucx>> + use<> {
         let (loopback_only, staging_bytes) =
             (resources.loopback_only, resources.config.staging_bytes);
-        let options = Options { loopback_only, staging_bytes, transports: None };
+        let options = UcxOptions { loopback_only, staging_bytes, transports: None };
         let (device, driver) = (resources.pool.device().cloned(), resources.driver.clone());
         let started = self.started.clone();
         move || match &mut *lock(&started) {
@@ -85,7 +85,7 @@ async fn connect(
 impl Provider for UcxProvider {
     fn probe(&self) -> Result<String> {
         let staging_bytes = Config::default().staging_bytes;
-        let options = Options { loopback_only: true, staging_bytes, transports: None };
+        let options = UcxOptions { loopback_only: true, staging_bytes, transports: None };
         Ucx::open(&options, None, Waker::noop().clone()).map(|ucx| ucx.describe())
     }
 

@@ -21,7 +21,7 @@ on_each_transport!(
 );
 
 /// Sends any message from the first end, and waits for UCX to finish with it.
-fn send_raw(rig: &mut Rig, ends: &mut [End], header: &[u8], flags: u32) {
+fn send_raw(rig: &mut UcxRig, ends: &mut [RigEnd], header: &[u8], flags: u32) {
     let (ucp, token) = (rig.ucx.context.ucp, ends[0].carrier.mailbox.token);
     let to = ends[0].carrier.worker.with(|engine| engine.endpoint(token)).flatten().unwrap();
     ends[0].carrier.worker.give_back();
@@ -35,8 +35,8 @@ fn send_raw(rig: &mut Rig, ends: &mut [End], header: &[u8], flags: u32) {
     rig.until(&mut ends[1..], |_| unsafe { request.borrow_mut().status(ucp) }.is_some());
 }
 
-fn drops_malformed_and_foreign_headers(transport: Transport) {
-    let mut rig = Rig::new(transport);
+fn drops_malformed_and_foreign_headers(transport: UcxTransport) {
+    let mut rig = UcxRig::new(transport);
     let mut ends = rig.link();
     let token = ends[0].carrier.mailbox.token;
     let good = header(token, label(5)).concat();
@@ -49,13 +49,13 @@ fn drops_malformed_and_foreign_headers(transport: Transport) {
     assert_eq!((ends[1].arrived().len(), ends[1].broken()), (1, None));
 }
 
-fn drops_a_third_partys_chunks(transport: Transport) {
+fn drops_a_third_partys_chunks(transport: UcxTransport) {
     let mut from = pattern(1000);
-    let mut rig = Rig::new(transport);
+    let mut rig = UcxRig::new(transport);
     let receiver = rig.half(Side::Gen);
     let [sender, third] =
-        [(); 2].map(|()| End::join(rig.half(Side::Ctx), &receiver.connect_info().unwrap()));
-    let receiver = End::join(receiver, &sender.connect_info);
+        [(); 2].map(|()| RigEnd::join(rig.half(Side::Ctx), &receiver.connect_info().unwrap()));
+    let receiver = RigEnd::join(receiver, &sender.connect_info);
     let mut ends = [sender, receiver, third];
     ends[2].send(5, runs(&mut from, 1000));
     rig.until(&mut ends, |ends| ends[2].ended(5).is_some());
@@ -63,8 +63,8 @@ fn drops_a_third_partys_chunks(transport: Transport) {
     assert_eq!(ends[1].arrived().len(), 1);
 }
 
-fn breaks_on_an_eager_chunk(transport: Transport) {
-    let mut rig = Rig::new(transport);
+fn breaks_on_an_eager_chunk(transport: UcxTransport) {
+    let mut rig = UcxRig::new(transport);
     let mut ends = rig.link();
     let good = header(ends[0].carrier.mailbox.token, label(0)).concat();
     send_raw(&mut rig, &mut ends, &good, 0);
@@ -72,9 +72,9 @@ fn breaks_on_an_eager_chunk(transport: Transport) {
     assert_eq!((ends[1].arrived().len(), ends[1].broken()), (0, Some(Cause::Protocol)));
 }
 
-fn breaks_on_a_repeated_label(transport: Transport) {
+fn breaks_on_a_repeated_label(transport: UcxTransport) {
     let mut from = pattern(10);
-    let mut rig = Rig::new(transport);
+    let mut rig = UcxRig::new(transport);
     let mut ends = rig.link();
     ends[0].send(0, runs(&mut from, 10));
     ends[0].send(0, runs(&mut from, 10));
@@ -82,9 +82,9 @@ fn breaks_on_a_repeated_label(transport: Transport) {
     assert_eq!((ends[1].arrived().len(), ends[1].broken()), (1, Some(Cause::Protocol)));
 }
 
-fn breaks_on_too_many_chunks(transport: Transport) {
+fn breaks_on_too_many_chunks(transport: UcxTransport) {
     let (mut from, mut into) = (pattern(10), vec![UNTOUCHED; 10]);
-    let mut rig = Rig::new(transport);
+    let mut rig = UcxRig::new(transport);
     let mut ends = rig.link();
     (0..MAX_HELD as u64).for_each(|job| ends[0].send(job, runs(&mut from, 10)));
     rig.until(&mut ends, |ends| ends[1].arrived().len() == MAX_HELD);
@@ -98,9 +98,9 @@ fn breaks_on_too_many_chunks(transport: Transport) {
     assert_eq!(into, [UNTOUCHED; 10]);
 }
 
-fn refuses_jobs_that_do_not_fit(transport: Transport) {
+fn refuses_jobs_that_do_not_fit(transport: UcxTransport) {
     let (mut from, mut into) = (pattern(100), vec![UNTOUCHED; 101]);
-    let mut rig = Rig::new(transport);
+    let mut rig = UcxRig::new(transport);
     let mut ends = rig.link();
     ends[0].send(0, runs(&mut from, 100));
     ends[0].send(1, runs(&mut from, 100));
@@ -119,9 +119,9 @@ fn refuses_jobs_that_do_not_fit(transport: Transport) {
     rig.assert_works(&mut ends, 4);
 }
 
-fn survives_connect_info_that_leads_nowhere(transport: Transport) {
+fn survives_connect_info_that_leads_nowhere(transport: UcxTransport) {
     let mut from = pattern(10);
-    let mut rig = Rig::new(transport);
+    let mut rig = UcxRig::new(transport);
     let half = rig.half(Side::Gen);
     let own = half.connect_info().unwrap();
     assert_eq!(half.join(&own).err().unwrap().cause(), Cause::Protocol);
@@ -130,7 +130,7 @@ fn survives_connect_info_that_leads_nowhere(transport: Transport) {
     match rig.half(Side::Ctx).join(&own) {
         Err(why) => assert_eq!(why.cause(), Cause::Unreachable),
         Ok(joined) => {
-            let mut ends = [End::new(joined)];
+            let mut ends = [RigEnd::new(joined)];
             ends[0].send(0, runs(&mut from, 10));
             rig.linger(&mut ends, Duration::from_millis(100));
             ends[0].carrier.sever();

@@ -41,7 +41,7 @@ fn declarations_match_the_headers() {
         facts.push((format!("offsetof({name}, {field})"), offset as i64));
         facts.push((format!("sizeof((({name} *)0)->{field})"), size as i64));
     }
-    facts.push(("sizeof(ucs_status_t)".into(), size_of::<Status>() as i64));
+    facts.push(("sizeof(ucs_status_t)".into(), size_of::<UcsStatus>() as i64));
     facts.push(("sizeof(ucp_dt_iov_t)".into(), size_of::<Run>() as i64));
     assert!(compiler_agrees(&facts));
 }

@@ -134,7 +134,7 @@ fn loading_leaves_the_heap_and_libc_alone() {
         forbid_moving_the_break();
         Ucp::get().unwrap();
         assert_eq!(munmap(), unpatched);
-        let mut rig = Rig::open(None).unwrap();
+        let mut rig = UcxRig::open(None).unwrap();
         let mut ends = rig.link();
         rig.assert_works(&mut ends, 0);
         assert_eq!(munmap(), unpatched);
@@ -154,7 +154,7 @@ fn the_host_keeps_its_signal_handlers_and_environment() {
             (handlers, std::env::vars_os().collect::<Vec<_>>())
         };
         let before = state();
-        let mut rig = Rig::open(None).unwrap();
+        let mut rig = UcxRig::open(None).unwrap();
         let mut ends = rig.link();
         rig.assert_works(&mut ends, 0);
         assert!(state() == before);
@@ -167,7 +167,7 @@ fn the_host_keeps_its_signal_handlers_and_environment() {
 #[ignore = "needs UCX"]
 fn loopback_only_listens_nowhere_else() {
     in_a_new_process(&[], || {
-        let rig = Rig::open(None).unwrap();
+        let rig = UcxRig::open(None).unwrap();
         let _half = rig.half(Side::Ctx);
         let bound = |entry: std::io::Result<std::fs::DirEntry>| {
             let number: RawFd = entry.ok()?.file_name().to_str()?.parse().ok()?;
@@ -186,7 +186,7 @@ fn loopback_only_listens_nowhere_else() {
 #[ignore = "needs UCX"]
 fn a_users_setting_wins_and_shows() {
     in_a_new_process(&[("UCX_MM_ERROR_HANDLING", "n")], || {
-        let [end, _] = Rig::open(None).unwrap().link();
+        let [end, _] = UcxRig::open(None).unwrap().link();
         assert_eq!(end.carrier.describe(), "tcp/lo");
     });
 }
@@ -195,7 +195,7 @@ fn a_users_setting_wins_and_shows() {
 #[ignore = "needs UCX"]
 fn without_cuda_transports_it_takes_no_device_memory() {
     in_a_new_process(&[("UCX_TLS", "tcp"), ("CUDA_VISIBLE_DEVICES", "")], || {
-        let rig = Rig::open(None).unwrap();
+        let rig = UcxRig::open(None).unwrap();
         // Making a link is what warns of a setting that no transport took.
         rig.half(Side::Ctx);
         assert!(!rig.ucx.takes_device_memory());
@@ -207,7 +207,7 @@ fn without_cuda_transports_it_takes_no_device_memory() {
 #[ignore = "needs UCX"]
 fn a_setting_that_ucx_refuses_is_an_error() {
     in_a_new_process(&[("UCX_RNDV_SCHEME", "sideways")], || {
-        assert_eq!(Rig::open(None).err().unwrap().cause(), Cause::Unavailable);
+        assert_eq!(UcxRig::open(None).err().unwrap().cause(), Cause::Unavailable);
     });
 }
 
@@ -217,8 +217,8 @@ fn severed_links_leave_no_descriptor_or_shared_memory() {
     // UCX warns of a request that only its worker's destruction ended.
     in_a_new_process(&[("UCX_LOG_LEVEL", "error")], || {
         let (mut from, mut into) = (pattern(32 << 20), vec![UNTOUCHED; 32 << 20]);
-        for transport in [Transport::SharedMemory, Transport::Tcp] {
-            let mut rig = Rig::new(transport);
+        for transport in [UcxTransport::SharedMemory, UcxTransport::Tcp] {
+            let mut rig = UcxRig::new(transport);
             let mut held_after_a_cut = || {
                 let mut ends = rig.link();
                 ends[0].send(0, runs(&mut from, 1 << 20));

@@ -4,18 +4,18 @@
 macro_rules! on_each_transport {
     ($($test:ident),* $(,)?) => {$(
         mod $test {
-            use crate::backend::ucx::tests::rig::Transport;
+            use crate::backend::ucx::tests::rig::UcxTransport;
 
             #[test]
             #[ignore = "needs UCX"]
             fn shared_memory() {
-                super::$test(Transport::SharedMemory);
+                super::$test(UcxTransport::SharedMemory);
             }
 
             #[test]
             #[ignore = "needs UCX"]
             fn tcp() {
-                super::$test(Transport::Tcp);
+                super::$test(UcxTransport::Tcp);
             }
         }
     )*};

@@ -22,19 +22,19 @@ on_each_transport!(
 
 const MOMENT: Duration = Duration::from_millis(100);
 
-fn names_its_transport(transport: Transport) {
+fn names_its_transport(transport: UcxTransport) {
     let expected: &[&str] = match transport {
-        Transport::SharedMemory => &["sysv/memory", "posix/memory"],
-        Transport::Tcp => &["tcp/lo"],
+        UcxTransport::SharedMemory => &["sysv/memory", "posix/memory"],
+        UcxTransport::Tcp => &["tcp/lo"],
     };
-    for end in Rig::new(transport).link() {
+    for end in UcxRig::new(transport).link() {
         let name = end.carrier.describe();
         assert!(expected.contains(&name.as_str()), "{name}");
     }
 }
 
-fn moves_any_runs_into_any_runs(transport: Transport) {
-    let mut rig = Rig::new(transport);
+fn moves_any_runs_into_any_runs(transport: UcxTransport) {
+    let mut rig = UcxRig::new(transport);
     let mut ends = rig.link();
     let mut job = 0;
     for bytes in [1, 100, 8256, 256 << 10, (3 << 20) + 5] {
@@ -55,9 +55,9 @@ fn moves_any_runs_into_any_runs(transport: Transport) {
     }
 }
 
-fn lands_nothing_until_accepted(transport: Transport) {
+fn lands_nothing_until_accepted(transport: UcxTransport) {
     let (mut from, mut into) = (pattern(3000), vec![UNTOUCHED; 1000]);
-    let mut rig = Rig::new(transport);
+    let mut rig = UcxRig::new(transport);
     let mut ends = rig.link();
     for (job, chunk) in (0..).zip(from.chunks_mut(1000)) {
         ends[0].send(job, runs(chunk, 1000));
@@ -75,9 +75,9 @@ fn lands_nothing_until_accepted(transport: Transport) {
     assert_eq!(ends[0].ended(1), None);
 }
 
-fn sleeps_while_idle(transport: Transport) {
+fn sleeps_while_idle(transport: UcxTransport) {
     let mut waiting = pattern(1000);
-    let mut rig = Rig::new(transport);
+    let mut rig = UcxRig::new(transport);
     let _unjoined = rig.half(Side::Ctx);
     let mut ends = Vec::from(rig.link());
     ends.extend(rig.link());
@@ -91,11 +91,11 @@ fn sleeps_while_idle(transport: Transport) {
 }
 
 /// Cuts one end after each number of turns, from before the connection to after the last byte.
-fn ends_every_job_wherever_it_is_severed(transport: Transport) {
+fn ends_every_job_wherever_it_is_severed(transport: UcxTransport) {
     const CHUNK: usize = 4 << 20;
     let mut from = pattern(3 * CHUNK);
     let mut into = vec![UNTOUCHED; 2 * CHUNK];
-    let mut rig = Rig::new(transport);
+    let mut rig = UcxRig::new(transport);
     let mut cancelled = 0;
     for turns in [0, 1, 2, 3, 4, 5, 6, 8, 11, 15, 20, 30, 50, 200] {
         for cut in [0, 1] {
@@ -134,9 +134,9 @@ fn ends_every_job_wherever_it_is_severed(transport: Transport) {
 }
 
 /// UCX's own handshake has few steps, so the two ends take them in random orders.
-fn survives_a_cut_while_connecting(transport: Transport) {
+fn survives_a_cut_while_connecting(transport: UcxTransport) {
     let mut from = pattern(1000);
-    let mut rig = Rig::new(transport);
+    let mut rig = UcxRig::new(transport);
     for seed in 0..100 {
         let mut random = fastrand::Rng::with_seed(seed);
         let [first, second] = [Side::Ctx, Side::Gen].map(|side| rig.half(side));
@@ -147,9 +147,9 @@ fn survives_a_cut_while_connecting(transport: Transport) {
                 std::thread::sleep(Duration::from_micros(50));
             }
         };
-        let sender = End::join(first, &second.connect_info().unwrap());
+        let sender = RigEnd::join(first, &second.connect_info().unwrap());
         stir();
-        let receiver = End::join(second, &sender.connect_info);
+        let receiver = RigEnd::join(second, &sender.connect_info);
         let mut ends = [sender, receiver];
         stir();
         ends[0].send(0, runs(&mut from, 1000));
@@ -159,7 +159,7 @@ fn survives_a_cut_while_connecting(transport: Transport) {
         stir();
         ends[seed as usize % 2].carrier.sever();
         // UCX 1.13 fails an assertion if its handshake goes on over a socket that has been reset.
-        if transport == Transport::SharedMemory || rig.ucx.context.is_modern() {
+        if transport == UcxTransport::SharedMemory || rig.ucx.context.is_modern() {
             stir();
         }
         ends[1 - seed as usize % 2].carrier.sever();
@@ -168,9 +168,9 @@ fn survives_a_cut_while_connecting(transport: Transport) {
 }
 
 /// UCX maps a peer's shared memory only when it first writes there.
-fn survives_first_words_to_a_peer_that_has_gone(transport: Transport) {
+fn survives_first_words_to_a_peer_that_has_gone(transport: UcxTransport) {
     let (mut from, mut into) = (pattern(1 << 20), vec![UNTOUCHED; 1 << 20]);
-    let mut rig = Rig::new(transport);
+    let mut rig = UcxRig::new(transport);
     for survivor in [0, 1] {
         let mut ends = rig.link();
         if survivor == 0 {
@@ -194,9 +194,9 @@ fn survives_first_words_to_a_peer_that_has_gone(transport: Transport) {
 
 /// With a cache of registrations, the last user of one calls back into every worker whose
 /// send of that memory has failed, even a destroyed one.
-fn outlives_a_link_that_sent_the_same_memory(transport: Transport) {
+fn outlives_a_link_that_sent_the_same_memory(transport: UcxTransport) {
     let (mut from, mut into) = (pattern(1 << 20), vec![UNTOUCHED; 1 << 20]);
-    let mut rig = Rig::new(transport);
+    let mut rig = UcxRig::new(transport);
     let (mut lasting, mut lost) = (rig.link(), rig.link());
     for ends in [&mut lasting, &mut lost] {
         rig.assert_works(ends, 1);
@@ -212,10 +212,10 @@ fn outlives_a_link_that_sent_the_same_memory(transport: Transport) {
     assert!(from == into);
 }
 
-fn drops_in_any_order(transport: Transport) {
+fn drops_in_any_order(transport: UcxTransport) {
     let (mut from, mut into) = (pattern(16 << 20), vec![UNTOUCHED; 16 << 20]);
     for order in [[0, 1, 2], [0, 2, 1], [1, 0, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0]] {
-        let mut rig = Rig::new(transport);
+        let mut rig = UcxRig::new(transport);
         let context = std::sync::Arc::downgrade(&rig.ucx.context);
         let mut ends = rig.link();
         ends[0].send(0, runs(&mut from, 1 << 20));
@@ -231,8 +231,8 @@ fn drops_in_any_order(transport: Transport) {
     }
 }
 
-fn proves_its_path(transport: Transport) {
-    let (mut rig, chores) = (Rig::new(transport), Chores::default());
+fn proves_its_path(transport: UcxTransport) {
+    let (mut rig, chores) = (UcxRig::new(transport), Chores::default());
     let mut prove = |ctx_sends: bool| {
         let mut ends = rig.link();
         let mut proof = ends[1].path.prove(&chores);
@@ -256,13 +256,14 @@ fn proves_its_path(transport: Transport) {
 #[test]
 #[ignore = "needs UCX"]
 fn shared_workers_pair_the_right_endpoints_after_lost_set_ups() {
-    let mut rig = Rig::new(Transport::Tcp);
+    let mut rig = UcxRig::new(UcxTransport::Tcp);
     // TCP stands in for RDMA, in the releases that are used with it.
     std::sync::Arc::get_mut(&mut rig.ucx).unwrap().shares_workers = rig.ucx.context.is_modern();
     for lost in 1..4 {
         for _ in 0..lost {
             let never_joined = rig.half(Side::Gen);
-            let mut ends = [End::join(rig.half(Side::Ctx), &never_joined.connect_info().unwrap())];
+            let mut ends =
+                [RigEnd::join(rig.half(Side::Ctx), &never_joined.connect_info().unwrap())];
             rig.linger(&mut ends, MOMENT / 10);
         }
         let (mut earlier, mut later) = (rig.link(), rig.link());
@@ -271,14 +272,14 @@ fn shared_workers_pair_the_right_endpoints_after_lost_set_ups() {
         drop(earlier);
         rig.linger(&mut later, MOMENT);
         rig.assert_works(&mut later, 1);
-        assert_eq!(later.each_ref().map(End::broken), [None; 2]);
+        assert_eq!(later.each_ref().map(RigEnd::broken), [None; 2]);
     }
 }
 
 #[test]
 #[ignore = "needs UCX"]
 fn a_path_stalls_only_if_its_peer_answers_elsewhere_and_not_there() {
-    let mut rig = Rig::new(Transport::Tcp);
+    let mut rig = UcxRig::new(UcxTransport::Tcp);
     let mut ends = rig.link();
     drop(ends[0].path.prove(&Chores::default()));
     for _ in 0..8 {

@@ -8,7 +8,9 @@ use std::time::{Duration, Instant};
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
 
-use crate::backend::ucx::{HalfLink, JoinedLink, LinkOptions, Options, Ucx, UcxCarrier, UcxPath};
+use crate::backend::ucx::{
+    HalfLink, JoinedLink, LinkOptions, Ucx, UcxCarrier, UcxOptions, UcxPath,
+};
 use crate::backend::{Carrier, CarrierEvent, JobId, Label, Pieces};
 use crate::proto::Attempt;
 use crate::{Cause, Result, Side};
@@ -17,7 +19,7 @@ pub const PATIENCE: Duration = Duration::from_secs(60);
 pub const UNTOUCHED: u8 = 0xA5;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Transport {
+pub enum UcxTransport {
     /// What the defaults choose on one host.
     SharedMemory,
     Tcp,
@@ -54,14 +56,14 @@ pub fn this_test() -> String {
 }
 
 /// One end of a link, and all that it has reported.
-pub struct End {
+pub struct RigEnd {
     pub carrier: UcxCarrier,
     pub path: UcxPath,
     pub connect_info: Vec<u8>,
     pub events: Vec<CarrierEvent>,
 }
 
-impl End {
+impl RigEnd {
     pub fn join(half: HalfLink, connect_info: &[u8]) -> Self {
         Self::new(half.join(connect_info).unwrap())
     }
@@ -121,21 +123,21 @@ impl Wake for WakeRig {
     }
 }
 
-pub struct Rig {
+pub struct UcxRig {
     pub ucx: Arc<Ucx>,
     poll: Poll,
 }
 
-impl Rig {
-    pub fn new(transport: Transport) -> Self {
-        Self::open((transport == Transport::Tcp).then_some("tcp")).unwrap()
+impl UcxRig {
+    pub fn new(transport: UcxTransport) -> Self {
+        Self::open((transport == UcxTransport::Tcp).then_some("tcp")).unwrap()
     }
 
     pub fn open(transports: Option<&str>) -> Result<Self> {
         let poll = Poll::new().unwrap();
         let waker = Arc::new(WakeRig(mio::Waker::new(poll.registry(), Token(1)).unwrap()));
         let transports = transports.map(Into::into);
-        let options = Options { loopback_only: true, staging_bytes: 0, transports };
+        let options = UcxOptions { loopback_only: true, staging_bytes: 0, transports };
         let ucx = Arc::new(Ucx::open(&options, None, Waker::from(waker))?);
         let source = &mut SourceFd(&ucx.descriptor());
         poll.registry().register(source, Token(0), Interest::READABLE).unwrap();
@@ -148,14 +150,14 @@ impl Rig {
     }
 
     /// Ctx's end and gen's end of a new link.
-    pub fn link(&self) -> [End; 2] {
+    pub fn link(&self) -> [RigEnd; 2] {
         let decode = self.half(Side::Gen);
-        let sender = End::join(self.half(Side::Ctx), &decode.connect_info().unwrap());
-        let receiver = End::join(decode, &sender.connect_info);
+        let sender = RigEnd::join(self.half(Side::Ctx), &decode.connect_info().unwrap());
+        let receiver = RigEnd::join(decode, &sender.connect_info);
         [sender, receiver]
     }
 
-    pub fn turn(&self, ends: &mut [End]) -> bool {
+    pub fn turn(&self, ends: &mut [RigEnd]) -> bool {
         self.ucx.notice();
         let worked = self.ucx.progress();
         ends.iter_mut().for_each(|end| end.carrier.poll(&mut end.events));
@@ -172,7 +174,7 @@ impl Rig {
 
     /// A lost wake-up sleeps to the deadline, and so fails.
     #[track_caller]
-    pub fn until(&mut self, ends: &mut [End], done: impl Fn(&[End]) -> bool) {
+    pub fn until(&mut self, ends: &mut [RigEnd], done: impl Fn(&[RigEnd]) -> bool) {
         let deadline = Instant::now() + PATIENCE;
         loop {
             let worked = self.turn(ends);
@@ -188,7 +190,7 @@ impl Rig {
     }
 
     /// Drives the ends for a while, and counts the turns.
-    pub fn linger(&mut self, ends: &mut [End], time: Duration) -> usize {
+    pub fn linger(&mut self, ends: &mut [RigEnd], time: Duration) -> usize {
         let (deadline, mut turns) = (Instant::now() + time, 0);
         while Instant::now() < deadline {
             turns += 1;
@@ -201,7 +203,7 @@ impl Rig {
 
     /// Moves chunk `job` from the first end to the second.
     #[track_caller]
-    pub fn ferry(&mut self, ends: &mut [End], job: JobId, from: Pieces, into: Pieces) {
+    pub fn ferry(&mut self, ends: &mut [RigEnd], job: JobId, from: Pieces, into: Pieces) {
         let arrival = (label(job), from.bytes() as u64);
         ends[0].send(job, from);
         self.until(ends, |ends| ends[1].arrived().contains(&arrival));
@@ -211,7 +213,7 @@ impl Rig {
     }
 
     #[track_caller]
-    pub fn assert_works(&mut self, ends: &mut [End], job: JobId) {
+    pub fn assert_works(&mut self, ends: &mut [RigEnd], job: JobId) {
         let (mut from, mut into) = (pattern(50_000), vec![UNTOUCHED; 50_000]);
         self.ferry(ends, job, runs(&mut from, 50_000), runs(&mut into, 50_000));
         assert!(from == into);

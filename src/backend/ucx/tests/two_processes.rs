@@ -24,11 +24,11 @@ const PEER_VARIABLE: &str = "KVFERRY_TEST_UCX_PEER";
 /// More than any queue or socket buffer between the two holds.
 const BYTES: usize = 64 << 20;
 
-struct Peer(Child);
+struct PeerProcess(Child);
 
-impl Peer {
+impl PeerProcess {
     /// Starts the peer and joins it. In the peer, this plays the other side and never returns.
-    fn meet(rig: &mut Rig, side: Side) -> (Self, [End; 1]) {
+    fn meet(rig: &mut UcxRig, side: Side) -> (Self, [RigEnd; 1]) {
         if std::env::var_os(PEER_VARIABLE).is_some() {
             let line = std::io::stdin().as_fd().try_clone_to_owned().unwrap();
             let ends = join(rig, crate::backend::ucx::other(side), line.into());
@@ -61,14 +61,14 @@ impl Peer {
     }
 }
 
-impl Drop for Peer {
+impl Drop for PeerProcess {
     fn drop(&mut self) {
         self.0.kill().unwrap();
         self.0.wait().unwrap();
     }
 }
 
-fn join(rig: &Rig, side: Side, mut line: UnixStream) -> [End; 1] {
+fn join(rig: &UcxRig, side: Side, mut line: UnixStream) -> [RigEnd; 1] {
     line.set_read_timeout(Some(PATIENCE)).unwrap();
     let mut swap = |ours: &[u8]| {
         line.write_all(&[&ours.len().to_le_bytes(), ours].concat()).unwrap();
@@ -81,18 +81,18 @@ fn join(rig: &Rig, side: Side, mut line: UnixStream) -> [End; 1] {
     let half = rig.half(side);
     let proposed = swap(&half.connect_info().unwrap());
     let end = if side == Side::Ctx {
-        let end = End::join(half, &proposed);
+        let end = RigEnd::join(half, &proposed);
         swap(&end.connect_info);
         end
     } else {
-        End::join(half, &swap(&[]))
+        RigEnd::join(half, &swap(&[]))
     };
     swap(b"joined");
     [end]
 }
 
 /// Sends a list and a single run, and stays until it is killed.
-fn play_sender(rig: &mut Rig, mut ends: [End; 1]) {
+fn play_sender(rig: &mut UcxRig, mut ends: [RigEnd; 1]) {
     let from = pattern(BYTES).leak();
     ends[0].send(0, runs(from, 32 << 10));
     ends[0].send(1, runs(from, BYTES));
@@ -100,14 +100,14 @@ fn play_sender(rig: &mut Rig, mut ends: [End; 1]) {
 }
 
 /// Accepts the first chunk, and stops itself when some of it has landed.
-fn play_receiver(rig: &mut Rig, mut ends: [End; 1]) {
+fn play_receiver(rig: &mut UcxRig, mut ends: [RigEnd; 1]) {
     start_receiving(rig, &mut ends, vec![UNTOUCHED; BYTES].leak(), 0);
     // SAFETY: it has no requirements.
     unsafe { libc::raise(libc::SIGSTOP) };
     rig.linger(&mut ends, PATIENCE);
 }
 
-fn start_receiving(rig: &mut Rig, ends: &mut [End], into: &mut [u8], job: u64) {
+fn start_receiving(rig: &mut UcxRig, ends: &mut [RigEnd], into: &mut [u8], job: u64) {
     rig.until(ends, |ends| ends[0].arrived().len() == 2);
     let pieces = runs(into, BYTES);
     let start = pieces.runs[0].0 as *const u64;
@@ -116,11 +116,11 @@ fn start_receiving(rig: &mut Rig, ends: &mut [End], into: &mut [u8], job: u64) {
     rig.until(ends, |_| unsafe { start.read_unaligned() }.to_ne_bytes() != [UNTOUCHED; 8]);
 }
 
-fn delivers_every_byte(transport: Transport) {
+fn delivers_every_byte(transport: UcxTransport) {
     let mut into = [(); 2].map(|()| vec![UNTOUCHED; BYTES]);
-    let mut rig = Rig::new(transport);
-    let (_peer, mut ends) = Peer::meet(&mut rig, Side::Gen);
-    assert_eq!(ends[0].carrier.describe() == "tcp/lo", transport == Transport::Tcp);
+    let mut rig = UcxRig::new(transport);
+    let (_peer, mut ends) = PeerProcess::meet(&mut rig, Side::Gen);
+    assert_eq!(ends[0].carrier.describe() == "tcp/lo", transport == UcxTransport::Tcp);
     rig.until(&mut ends, |ends| ends[0].arrived().len() == 2);
     ends[0].accept(0, runs(&mut into[0], BYTES));
     ends[0].accept(1, runs(&mut into[1], 4096));
@@ -128,11 +128,11 @@ fn delivers_every_byte(transport: Transport) {
     assert!(into[0] == pattern(BYTES) && into[0] == into[1]);
 }
 
-fn outlives_a_sender(transport: Transport, signal: i32) {
+fn outlives_a_sender(transport: UcxTransport, signal: i32) {
     let mut into = vec![UNTOUCHED; BYTES];
-    let mut rig = Rig::new(transport);
+    let mut rig = UcxRig::new(transport);
     for job in [0, 1] {
-        let (peer, mut ends) = Peer::meet(&mut rig, Side::Gen);
+        let (peer, mut ends) = PeerProcess::meet(&mut rig, Side::Gen);
         start_receiving(&mut rig, &mut ends, &mut into, job);
         peer.signal(signal);
         let mut others = rig.link();
@@ -148,19 +148,19 @@ fn outlives_a_sender(transport: Transport, signal: i32) {
     }
 }
 
-fn outlives_a_killed_sender(transport: Transport) {
+fn outlives_a_killed_sender(transport: UcxTransport) {
     outlives_a_sender(transport, libc::SIGKILL);
 }
 
-fn outlives_a_stopped_sender(transport: Transport) {
+fn outlives_a_stopped_sender(transport: UcxTransport) {
     outlives_a_sender(transport, libc::SIGSTOP);
 }
 
-fn outlives_a_receiver(transport: Transport, signal: i32) {
+fn outlives_a_receiver(transport: UcxTransport, signal: i32) {
     let mut from = pattern(BYTES);
-    let mut rig = Rig::new(transport);
+    let mut rig = UcxRig::new(transport);
     for run in [BYTES, 32 << 10] {
-        let (peer, mut ends) = Peer::meet(&mut rig, Side::Ctx);
+        let (peer, mut ends) = PeerProcess::meet(&mut rig, Side::Ctx);
         ends[0].send(0, runs(&mut from, run));
         ends[0].send(1, runs(&mut from, run));
         let (deadline, state) = (Instant::now() + PATIENCE, format!("/proc/{}/stat", peer.0.id()));
@@ -181,10 +181,10 @@ fn outlives_a_receiver(transport: Transport, signal: i32) {
     }
 }
 
-fn outlives_a_killed_receiver(transport: Transport) {
+fn outlives_a_killed_receiver(transport: UcxTransport) {
     outlives_a_receiver(transport, libc::SIGKILL);
 }
 
-fn outlives_a_stopped_receiver(transport: Transport) {
+fn outlives_a_stopped_receiver(transport: UcxTransport) {
     outlives_a_receiver(transport, libc::SIGSTOP);
 }
