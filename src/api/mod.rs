@@ -9,6 +9,8 @@ mod poll;
 mod request;
 mod streaming;
 mod submit;
+#[cfg(all(test, not(kvferry_loom)))]
+mod tests;
 mod transceiver;
 
 pub use handle::{ReceiveFuture, Receiving, SendFuture, Sending};

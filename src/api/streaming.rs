@@ -69,7 +69,8 @@ impl Streaming {
     }
 
     /// Writes some tokens of a buffer, as [`Lease::write`](crate::Lease::write) does. Refused if
-    /// they have been marked ready, or if the stream is not of a [`SendRequest::unfilled`](crate::SendRequest::unfilled).
+    /// they have been marked ready, if the stream is not of a [`SendRequest::unfilled`](crate::SendRequest::unfilled),
+    /// or once it has [added blocks](Self::add_blocks).
     ///
     /// # Errors
     /// [`BlockInUse`](crate::Cause::BlockInUse) for those refusals, and the errors of
@@ -106,7 +107,10 @@ impl Streaming {
     /// [`InvalidInput`](crate::Cause::InvalidInput) if the blocks are another pool's, are for more
     /// tokens than the send, or would replace one of its blocks. The send is then unchanged.
     pub fn add_blocks(&mut self, blocks: &Filled) -> Result<()> {
-        self.handle.team.shared.update(|state| state.add_blocks(self.handle.attempt, &blocks.0))
+        self.handle.team.shared.update(|state| state.add_blocks(self.handle.attempt, &blocks.0))?;
+        // A write would skip the added blocks in silence, and gen would get their old contents.
+        self.writer = None;
+        Ok(())
     }
 
     /// Says that `layers`, by global number, are final for the first `tokens` tokens once `after`

@@ -138,6 +138,11 @@ impl<R> Endpoint<R> {
         self.outcomes.lease_mut(attempt).or_else(|| self.core.lease_mut(attempt))
     }
 
+    /// The quiet leases that wait for a report, for a rank that has no caller left to tell.
+    pub fn take_unreported_leases(&mut self) -> impl Iterator<Item = R> {
+        self.outcomes.take_leases()
+    }
+
     /// Spends an attached request's handle on its final state and lease, if it has ended.
     pub fn take(
         &mut self,

@@ -61,7 +61,8 @@ pub struct PollReport {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 struct PollQueue {
     open: usize,
-    /// Ended since the last poll ended. In a team, other ranks may not have left that poll yet.
+    /// Ended since the last poll ended. That poll's caller may not have taken its report yet, and
+    /// must not get these in it: its teammates' reports lack them.
     fresh: BTreeSet<Attempt>,
     /// To be reported by the next poll that returns.
     due: BTreeSet<Attempt>,
@@ -127,6 +128,10 @@ impl<R> Outcomes<R> {
 
     pub(super) fn lease_mut(&mut self, attempt: Attempt) -> Option<&mut R> {
         self.records.get_mut(&attempt)?.lease.as_mut()
+    }
+
+    pub(super) fn take_leases(&mut self) -> impl Iterator<Item = R> {
+        self.records.values_mut().filter_map(|record| record.lease.take())
     }
 
     pub(super) fn submitted(

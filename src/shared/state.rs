@@ -230,6 +230,14 @@ impl SharedState {
     }
 }
 
+/// Detached requests outlive their handles, so some may never have been reported. Their blocks must
+/// still go back to the pool, which may serve another transceiver.
+impl Drop for SharedState {
+    fn drop(&mut self) {
+        self.endpoint.take_unreported_leases().for_each(|lease| drop(lease.into_quiet()));
+    }
+}
+
 /// For the replay of model traces.
 #[cfg(feature = "internals")]
 impl SharedState {
