@@ -154,6 +154,11 @@ impl<R> Locating<R> {
     pub fn fail(self, error: Error, out: &mut Outputs<R>) -> Phase<R> {
         self.spec.give_up(BusyLease::new(self.lease, false), error, out)
     }
+
+    /// Fails without telling ctx, where a decline would end another receive's send.
+    pub fn fail_silently(self, error: Error, out: &mut Outputs<R>) -> Phase<R> {
+        Draining::begin(self.spec.attempt, BusyLease::new(self.lease, false), error, out)
+    }
 }
 
 /// One ctx rank's part in a receive.

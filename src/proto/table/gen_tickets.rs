@@ -8,6 +8,7 @@ use crate::error::{ensure, error};
 use crate::limits::MAX_RECEIVERS;
 use crate::proto::io::{Outputs, violation};
 use crate::proto::receive::decline;
+use crate::proto::session::Phase;
 use crate::proto::{
     Attempt, CtxTeam, Effect, Link, Output, ReceiveName, RequestId, Ticket, Timer, ToCtx, ToGen,
 };
@@ -176,6 +177,31 @@ impl<R> Core<R> {
         for attempt in own.map(|(key, _)| key.1).collect::<Vec<_>>() {
             self.end_hold(attempt, None, out);
         }
+    }
+
+    /// A ctx of version 1 knows no receive ids, and severs a link with two asks for one send. So a
+    /// receive fails if another has asked there for the same id (R32). Says whether this one did.
+    pub(super) fn refuse_second_receive(
+        &mut self,
+        attempt: Attempt,
+        team: &CtxTeam,
+        out: &mut Outputs<R>,
+    ) -> bool {
+        let Some((id, _)) = self.tickets.key(attempt).filter(|_| team.version < 2) else {
+            return false;
+        };
+        let others = self.tickets.receives.range(entries_of(id)).filter(|it| it.0.1 != attempt);
+        let mut others = others.filter_map(|(key, _)| self.sessions.get(&key.1));
+        if !others.any(|other| team.links.iter().any(|&link| other.phase.depends_on(link))) {
+            return false;
+        }
+        let detail = "several receives of one send need wire version 2, and ctx speaks version 1";
+        let error = Error::new(Cause::Incompatible, detail);
+        let effect = self.transition(attempt, out, |phase, out| match phase {
+            Phase::Locating(state) => (state.fail_silently(error, out), Effect::Applied),
+            other => (other, Effect::Stale),
+        });
+        effect == Effect::Applied
     }
 
     /// A receive has asked, so its holds can go without leaving the send unclaimed in between.

@@ -48,7 +48,7 @@ pub struct Core<R> {
     attempts: u64,
     sessions: BTreeMap<Attempt, Session<R>>,
     by_id: BTreeMap<(Side, RequestId), Attempt>,
-    /// The sessions that have a vote, so that a ballot costs nothing for the others.
+    /// The sessions in `Draining` or `Voting`. A ballot looks at no others.
     closing: BTreeSet<Attempt>,
     parked: Parked,
     granted_holds: BTreeMap<HoldKey, Option<TicketEpoch>>,
@@ -309,6 +309,9 @@ impl<R> Core<R> {
     fn located(&mut self, attempt: Attempt, team: CtxTeam, out: &mut Outputs<R>) -> Effect {
         if self.tickets.is_hold(attempt) {
             return self.hold_located(attempt, team, out);
+        }
+        if self.refuse_second_receive(attempt, &team, out) {
+            return Effect::Applied;
         }
         let effect = self.transition(attempt, out, |phase, out| match phase {
             Phase::Locating(state) => (state.located(team, out), Effect::Applied),

@@ -139,3 +139,16 @@ fn the_failed_receives_of_a_send_are_limited() {
     ctx.expect(ask_as(STREAM, 0), "open2 offer2:all start2");
     ctx.expect(ask_as(THIRD, u64::MAX), "revoke3:busy");
 }
+
+#[test]
+fn a_version_1_ctx_is_not_asked_twice_for_one_send() {
+    let second = Attempt(2);
+    let mut rank = Rank::alone().pulling(&[STREAM]);
+    rank.submit(Submission { id: 8, ..Submission::receive(ticket(), want(TOKENS), tables()) });
+    rank.expect(Input::Writable(second), "locate");
+    rank.clone().expect(located(second, 2, &[STREAM]), "open2 ask2");
+    rank.clone().expect(located(second, 1, &[THIRD]), "open3 ask3");
+    rank.clone().after([cancel()]).expect(located(second, 1, &[STREAM]), "open2 ask2");
+    rank.expect(located(second, 1, &[STREAM]), "-deadline =incompatible+lease");
+    assert!(rank.result().unwrap_err().detail().contains("several receives"));
+}
