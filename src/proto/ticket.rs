@@ -23,6 +23,12 @@ impl TicketEpoch {
     /// The stamp of a ticket for an id that is never reused. Release 0.1 reads it as a stamp that
     /// is never out of date, so these tickets work with its peers too.
     pub const UNSTAMPED: u64 = u64::MAX;
+
+    /// Whether tickets for one id name one send. An id with an unstamped ticket has no other.
+    fn matches(self, other: Self) -> bool {
+        let unstamped = [self.stamp, other.stamp].contains(&Self::UNSTAMPED);
+        self.instance == other.instance && (unstamped || self.stamp == other.stamp)
+    }
 }
 
 /// A ctx team that a ticket names: the address of one of its ranks, and the ticket's epoch there.
@@ -127,7 +133,7 @@ impl Ticket {
     pub(super) fn matches(&self, other: &Self) -> bool {
         let named_by_other = |(address, epoch): (_, Option<_>)| {
             other.candidates().any(|theirs| match epoch.zip(theirs.1) {
-                Some((ours, theirs)) => ours == theirs,
+                Some((ours, theirs)) => TicketEpoch::matches(ours, theirs),
                 None => address == theirs.0,
             })
         };

@@ -173,3 +173,22 @@ fn gen_limits_the_holds_that_it_makes() {
     assert_eq!(another(&mut rank), Ok(()));
     assert_eq!(another(&mut rank.after([stop()])), Err(Cause::ShutDown));
 }
+
+#[test]
+fn a_scheduler_s_ticket_and_the_send_s_own_are_one_to_a_hold() {
+    let stamped = |instance: u64, stamp: u64| format!("ctx:1/{ID}/{instance:x}.{stamp}");
+    let [made, issued, later, foreign] =
+        [(THEIRS, TicketEpoch::UNSTAMPED), (THEIRS, 3), (THEIRS, 4), (OURS, 3)]
+            .map(|(instance, stamp)| stamped(instance, stamp).parse::<Ticket>().unwrap());
+    for (held, declined, ends) in [
+        (&made, &issued, true),
+        (&issued, &made, true),
+        (&issued, &later, false),
+        (&made, &foreign, false),
+    ] {
+        let mut rank = Rank::alone();
+        rank.core.hold(held.clone(), None, &mut Vec::new()).unwrap();
+        let said = rank.step(Input::Decline(declined.clone(), ID));
+        assert_eq!(said.ends_with("unheld"), ends, "{held} and {declined}: {said}");
+    }
+}
