@@ -84,7 +84,7 @@ class Prepared:
 
     Attributes:
         asked: Every gen rank has asked every ctx rank, so prefill can be scheduled.
-        withdrawn: Gen has cancelled or declined, so a send would fail.
+        withdrawn: Gen has cancelled or declined, so a send without `receivers` would fail.
     """
 
     asked: list[int]

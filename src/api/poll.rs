@@ -84,7 +84,8 @@ impl Report {
 pub struct Prepared {
     /// Every gen rank has asked every ctx rank, so prefill can be scheduled.
     pub asked: Vec<RequestId>,
-    /// Gen has cancelled or declined, so a send would fail.
+    /// Gen has cancelled or declined, so a send without [receivers](crate::SendRequest::with_receivers)
+    /// would fail.
     pub withdrawn: Vec<RequestId>,
 }
 

@@ -4,10 +4,11 @@
 //! and carry out its [`Output`]s in order. It is generic over the lease `R` that it holds and puts
 //! no bound on it, so it cannot copy one.
 //!
-//! - [`Core`] is the table of requests and holds. Each request is a typestate `session`, whose
-//!   states are in `receive`, `send` and `closing`.
+//! - [`Core`] is the table of requests and holds. A `session` is one open request, whose
+//!   states are types in `receive`, `send` and `closing`.
 //! - [`Endpoint`] wraps it with what callers see: [`Outcomes`], polls, and the `rounds` in which a
 //!   team votes.
+//! - [`link`] sets links up and closes them, and [`schedule`] orders the flows that share a path.
 //!
 //! In comments, R and a number cite a rule of PROTOCOL.md.
 #![forbid(unsafe_code)]

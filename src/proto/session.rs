@@ -183,7 +183,7 @@ pub(super) enum HoldTime {
     Unused,
     /// The timer that limits them runs.
     Running,
-    /// They have kept it for as long as they may.
+    /// They can keep it no longer: their time is up, or it has left `Offering`.
     Spent,
 }
 
