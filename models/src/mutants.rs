@@ -104,7 +104,8 @@ fn mutate(mutants: &[Mutant]) -> Result<Mutated> {
             let function = mutant.function.as_ref().ok_or("a mutant outside a function")?;
             let Range { start, end } = function.span.bytes(&text);
             let name = start + text[start..].find("fn ").ok_or("a function without `fn`")?;
-            let brace = name + text[name..].find('{').ok_or("a function without a body")?;
+            // Unlike a pattern's among the parameters, the body's brace ends its line.
+            let brace = name + text[name..].find("{\n").ok_or("a function without a body")?;
             let opaque = function.return_type.starts_with("-> impl");
             bodies.entry((brace, end, opaque)).or_default().push(index);
         }
