@@ -165,8 +165,8 @@ impl Voter {
     fn round(&self, eager: bool, done: &impl Condition, backoff: Backoff) -> Backoff {
         let entered = self.shared.read(|state| {
             let entry = (!done(state)).then(|| state.entry(eager))??;
-            let idle = entry.intent == Intent::Vote && state.core().open_requests().len() == 0;
-            Some(((entry, idle), agenda(state)))
+            let at_rest = entry.intent == Intent::Vote && state.core().open_requests().len() == 0;
+            Some(((entry, at_rest), agenda(state)))
         });
         let Some((ours, entered_with)) = entered else {
             self.shared.update(SharedState::end_turn);
@@ -198,12 +198,13 @@ impl Voter {
         Ok(all.into_iter().map(|(entry, _)| entry).collect())
     }
 
-    /// An idle teammate enters rounds for ever, so nothing else would end a call that it never makes.
+    /// A teammate at rest enters rounds for ever, so nothing else would end a call that it never makes.
     fn check_company(&self, ours: &Entry, all: &[Contribution], began: Instant) -> Result<()> {
         let mut since = lock(&self.alone_since);
-        let idle = all.iter().position(|&(_, idle)| idle).filter(|_| ours.intent != Intent::Vote);
-        *since = idle.map(|_| since.unwrap_or(began));
-        if let Some((rank, since)) = idle.zip(*since) {
+        let at_rest =
+            all.iter().position(|&(_, at_rest)| at_rest).filter(|_| ours.intent != Intent::Vote);
+        *since = at_rest.map(|_| since.unwrap_or(began));
+        if let Some((rank, since)) = at_rest.zip(*since) {
             ensure!(
                 since.elapsed() < self.timeout,
                 RankLost,
