@@ -100,7 +100,8 @@ with Rank() as gen:
 
     dropped = wait_for(caplog, r"^dropped \d+ log records")
     kept, each = len(records(caplog, r"id=1\d{4} ")), len(records(caplog, "id=10000 "))
-    assert dropped.levelno == logging.WARNING and 4000 < kept <= 4096
+    # The thread may have taken one batch from the queue before it had to wait for the GIL.
+    assert dropped.levelno == logging.WARNING and 4000 < kept <= 2 * 4096
     # A few more may be about the link.
     assert 0 <= int(dropped.getMessage().split()[1]) - (each * FLOOD - kept) < 10
     # The warning came when the queue was full of debug records. It carries the time of its event.
