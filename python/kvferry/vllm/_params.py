@@ -3,9 +3,10 @@
 import hashlib
 import hmac
 import reprlib
-from array import array
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
+
+from msgspec import msgpack
 
 from .._settings import invalid
 
@@ -15,7 +16,7 @@ _MAX_TOKENS = 1 << 24
 
 def digest_of(token_ids: Sequence[int], embeddings: bytes | memoryview, adapter: str) -> str:
     """Names what a cache was computed from."""
-    digest = hashlib.sha256(array("q", token_ids))
+    digest = hashlib.sha256(msgpack.encode(token_ids))
     digest.update(embeddings)
     digest.update(adapter.encode())
     return digest.hexdigest()[:32]

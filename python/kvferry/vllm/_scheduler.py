@@ -127,6 +127,9 @@ class Scheduler:
             return
         tokens = load.cached_tokens + loaded_tokens
         tables = self._tables.to_receive(blocks, tokens)
+        if not self._orders.receives:
+            # No receive goes before this one that could end its send, so it needs no hold.
+            self._orders.holds.pop(load.id, None)
         self._orders.receives.append(Receive(name, load.id, load.ticket, tokens, tables))
 
     def reported(self, output: KVConnectorOutput) -> None:
