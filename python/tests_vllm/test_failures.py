@@ -3,10 +3,12 @@
 import contextlib
 import random
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import pytest
+import requests
 
 from rig.servers import Fleet, Router, Server, kvferry, until
 
@@ -135,6 +137,22 @@ def test_decode_serves_others_during_a_stalled_load_whose_client_then_leaves(ser
     finally:
         prefill.signal(signal.SIGCONT)
     assert_loads(servers, decode)
+
+
+def test_clients_that_leave_the_router_at_any_moment_leak_no_block(servers):
+    fleet, prefill, decode, _ = servers
+    router = fleet.start(Router, "leaving", prefill, decode).ready()
+    router.complete(fresh(), 2)
+    began = time.monotonic()
+    router.complete(fresh(), 2)
+    whole = time.monotonic() - began
+    for moment in range(1, 21):
+        with contextlib.suppress(requests.Timeout):
+            router.post(fresh(), 20, timeout=whole * moment / 16)
+    prefill.until_empty()
+    decode.until_empty()
+    assert_right(servers, prompt := fresh(), router.complete(prompt, 2))
+    router.kill()
 
 
 def test_malformed_and_forged_params_follow_the_policy(servers):

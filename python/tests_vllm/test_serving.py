@@ -136,10 +136,33 @@ def test_windows_at_and_around_block_edges(fleet):
     assert_another_cache_changes_the_output(deployment)
 
 
-def test_mla_with_the_same_one_line_on_both_sides(fleet):
-    deployment = deploy(fleet, "mla", side("-tp 2", ONE_LINE), side("-pp 2", ONE_LINE))
-    assert_served_from_prefills_cache(deployment, [prompt_of(it) for it in (2, 16, 17, 100)])
-    assert_another_cache_changes_the_output(deployment)
+class TestMlaWithTheSameOneLineOnBothSides:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def deployment(tmp_path_factory):
+        with Fleet(tmp_path_factory.mktemp("mla")) as fleet:
+            cramped = side("-pp 2 --max-model-len 128 --num-gpu-blocks-override 10", ONE_LINE)
+            yield deploy(fleet, "mla", side("-tp 2", ONE_LINE), cramped)
+
+    def test_tokens(self, deployment):
+        for length in (2, 16, 17, 100):
+            assert_served_from_prefills_cache(deployment, [prompt_of(length)])
+
+    def test_preemption_on_decode(self, deployment):
+        single, prefill, decode, _ = deployment
+        # Any two fit when they are loaded, and no two when they end.
+        prompts = [prompt_of(40, seed) for seed in (1, 2, 3)]
+        params = [prefill.prefill(it) for it in prompts]
+        with ThreadPoolExecutor(3) as threads:
+            replies = list(threads.map(decode.complete, prompts, [80] * 3, params))
+            expected = list(threads.map(single.complete, prompts, [80] * 3))
+        assert list(map(tokens, replies)) == list(map(tokens, expected))
+        assert decode.metric("num_preemptions_total")
+        prefill.until_empty()
+        decode.until_empty()
+
+    def test_another_prompts_cache_changes_the_output(self, deployment):
+        assert_another_cache_changes_the_output(deployment)
 
 
 def test_a_mamba_hybrid(fleet):
