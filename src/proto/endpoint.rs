@@ -178,11 +178,6 @@ impl<R> Endpoint<R> {
         }
     }
 
-    /// Releases the quiet leases of requests that were never reported. It is the last call.
-    pub fn close(&mut self, out: &mut Vec<Output<R>>) {
-        self.outcomes.forget_ended(out);
-    }
-
     /// Whether a request needs nothing but a ruling, or has had one.
     pub fn ended_here(&self, attempt: Attempt) -> bool {
         self.core.stage(attempt).is_none_or(|stage| stage == Stage::Voting)

@@ -273,13 +273,6 @@ impl<R> Outcomes<R> {
         open && !wanted
     }
 
-    pub(super) fn forget_ended(&mut self, out: &mut Outputs<R>) {
-        let ended = self.records.iter().filter(|(_, it)| it.result.is_some());
-        for ended in ended.map(|(&attempt, _)| attempt).collect::<Vec<_>>() {
-            self.forget(ended, out);
-        }
-    }
-
     /// An ended request's report, and whether the request is detached.
     fn view(&self, attempt: Attempt) -> Option<(Reported, bool)> {
         let record @ &Record { side, id, detached, .. } = self.records.get(&attempt)?;

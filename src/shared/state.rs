@@ -52,13 +52,6 @@ pub struct SharedState {
     pub journal: Option<Vec<Input>>,
 }
 
-impl Drop for SharedState {
-    /// Without this, a detached request that no poll reported would keep its pool for good.
-    fn drop(&mut self) {
-        self.drive(Endpoint::close);
-    }
-}
-
 impl SharedState {
     pub(super) fn new(this: Weak<Shared>, rank_id: RankId, config: &Config) -> Self {
         let endpoint = Endpoint::new(CoreConfig {
