@@ -1,4 +1,5 @@
-//! What a one-block request costs while 500 threads on each gen rank wait for other things.
+//! What a one-block request costs while 500 threads on each gen rank wait for other things, as a
+//! ratio to its cost while one does, and while none does.
 
 use std::thread::{Scope, scope};
 use std::time::{Duration, Instant};
@@ -56,8 +57,13 @@ fn team(size: u32) -> kvferry::Result<Vec<Transceiver>> {
 }
 
 /// Starts the threads, which end when the rank shuts down.
-fn crowd<'a>(scope: &'a Scope<'a, '_>, rank: &'a Transceiver, waiting: Waiting) -> Outcome {
-    for id in (0..THREADS).map(|n| u64::MAX - n) {
+fn crowd<'a>(
+    scope: &'a Scope<'a, '_>,
+    rank: &'a Transceiver,
+    threads: u64,
+    waiting: Waiting,
+) -> Outcome {
+    for id in (0..threads).map(|n| u64::MAX - n) {
         let send = rank.respond_and_send_async(SendRequest::new(id, rank.pool().allocate(1)?))?;
         scope.spawn(move || match waiting {
             Waiting::Handles => drop(send.wait()),
@@ -102,30 +108,36 @@ fn round(ctx: &Transceiver, decode: &[Transceiver], round: u64) -> Outcome<[f64;
 }
 
 fn measure(size: u32, waiting: Waiting) -> Outcome {
-    let (ctx, quiet, crowded) = (team(1)?, team(size)?, team(size)?);
+    let ctx = team(1)?.remove(0);
+    let teams = [(0, team(size)?), (1, team(size)?), (THREADS, team(size)?)];
+    let ranks = || teams.iter().flat_map(|(threads, team)| team.iter().map(|it| (*threads, it)));
     let samples = scope(|scope| {
         let run = || -> Outcome<Vec<_>> {
-            crowded.iter().try_for_each(|rank| crowd(scope, rank, waiting))?;
-            let both =
-                |n| Ok([round(&ctx[0], &quiet, 2 * n)?, round(&ctx[0], &crowded, 2 * n + 1)?]);
-            let samples = (0..=ROUNDS).map(both).collect::<Outcome<Vec<_>>>()?;
-            let open = |rank: &Transceiver| rank.metrics().sends.open;
-            support::check(crowded.iter().all(|rank| open(rank) == THREADS)).map(|()| samples)
+            ranks().try_for_each(|(threads, rank)| crowd(scope, rank, threads, waiting))?;
+            let turn = |n, index: usize| round(&ctx, &teams[index].1, 3 * n + index as u64);
+            let each = |n| Ok([turn(n, 0)?, turn(n, 1)?, turn(n, 2)?]);
+            let samples = (0..=ROUNDS).map(each).collect::<Outcome<Vec<_>>>()?;
+            let still_waiting = ranks().all(|(threads, rank)| rank.metrics().sends.open == threads);
+            support::check(still_waiting).map(|()| samples)
         };
         let samples = run();
-        crowded.iter().try_for_each(Transceiver::shutdown).map_err(Into::into).and(samples)
+        ranks().try_for_each(|(_, rank)| rank.shutdown()).map_err(Into::into).and(samples)
     })?;
     // The first round made the links.
     let spread =
-        |of: &dyn Fn(&[[f64; 2]; 2]) -> f64| Spread::of(samples[1..].iter().map(of).collect());
-    let [elapsed, used] = [0, 1].map(|clock| spread(&|[alone, among]| among[clock] / alone[clock]));
-    let alone = spread(&|[alone, _]| alone[1]).median;
-    println!("| {size} | {waiting:?} | {alone:.0} | {used} | {elapsed} |");
+        |of: &dyn Fn(&[[f64; 2]; 3]) -> f64| Spread::of(samples[1..].iter().map(of).collect());
+    let [elapsed, used] = [0, 1].map(|clock| spread(&|[_, one, many]| many[clock] / one[clock]));
+    let to_none = spread(&|[none, _, many]| many[0] / none[0]);
+    let with_one = spread(&|[_, one, _]| one[1]).median;
+    println!("| {size} | {waiting:?} | {with_one:.0} | {used} | {elapsed} | {to_none} |");
     Ok(())
 }
 
 fn main() -> Outcome {
-    println!("| Gen ranks | Threads wait in | Processor µs alone | Processor ratio | Time ratio |");
-    println!("|---|---|---|---|---|");
+    println!(
+        "| Gen ranks | Threads wait in | Processor µs with one | Processor ratio to one \
+         | Time ratio to one | Time ratio to none |"
+    );
+    println!("|---|---|---|---|---|---|");
     CASES.into_iter().try_for_each(|(size, waiting)| measure(size, waiting))
 }
