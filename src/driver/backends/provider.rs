@@ -118,9 +118,9 @@ pub struct Resources {
 }
 
 /// Keeps links that join together from allocating an arena each.
-struct Turn<'a>(&'a RefCell<Option<Vec<Waker>>>);
+struct AllocationGuard<'a>(&'a RefCell<Option<Vec<Waker>>>);
 
-impl<'a> Turn<'a> {
+impl<'a> AllocationGuard<'a> {
     fn take(of: &'a RefCell<Option<Vec<Waker>>>) -> impl Future<Output = Self> {
         std::future::poll_fn(move |context| match &mut *of.borrow_mut() {
             Some(waiting) => {
@@ -137,7 +137,7 @@ impl<'a> Turn<'a> {
     }
 }
 
-impl Drop for Turn<'_> {
+impl Drop for AllocationGuard<'_> {
     fn drop(&mut self) {
         self.0.take().into_iter().flatten().for_each(Waker::wake);
     }
@@ -177,7 +177,7 @@ impl Resources {
 
     /// The staging memory of one side's chunks. It is allocated at its first use.
     pub async fn staging(&self, side: Side, on_device: bool) -> Result<Rc<Arena>> {
-        let _turn = Turn::take(&self.allocating).await;
+        let _guard = AllocationGuard::take(&self.allocating).await;
         if let Some(arena) = self.arenas.borrow().get(&(side, on_device)) {
             return Ok(arena.clone());
         }

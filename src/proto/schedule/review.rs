@@ -62,7 +62,7 @@ impl Kept {
 }
 
 /// What a review knows of a lane that moves.
-struct Survey {
+struct LaneLoad {
     rate: Option<f64>,
     overloaded_at: Option<Instant>,
     /// It has room and a tile to start, so it waits for this rank.
@@ -202,7 +202,7 @@ impl Schedule {
         &mut self,
         now: Instant,
         is_stuck: impl Fn(LaneId) -> bool,
-    ) -> BTreeMap<LaneId, Survey> {
+    ) -> BTreeMap<LaneId, LaneLoad> {
         let mut longest_waiting: BTreeMap<LaneId, &Queued> = BTreeMap::new();
         for queued in self.flows.values() {
             let longest = longest_waiting.entry(queued.lane).or_insert(queued);
@@ -219,7 +219,7 @@ impl Schedule {
             if moves || held_back {
                 lane.meter.roll(queued.window() * stretch, queued.since);
                 let (rate, overloaded_at) = (lane.meter.rate(), lane.meter.shed_at);
-                lanes.insert(id, Survey { rate, overloaded_at, held_back, kept: 0 });
+                lanes.insert(id, LaneLoad { rate, overloaded_at, held_back, kept: 0 });
             }
             moves || held_back
         });

@@ -24,7 +24,7 @@ enum Fate {
 
 /// Times are in steps.
 #[derive(Clone, Copy, Debug)]
-struct Request {
+struct SimRequest {
     lane: LaneId,
     bytes: u64,
     arrives: u32,
@@ -33,8 +33,8 @@ struct Request {
     unmoved: u64,
 }
 
-fn request(lane: LaneId, bytes: u64, arrives: u32) -> Request {
-    Request { lane, bytes, arrives, fate: None, unstarted: bytes, unmoved: bytes }
+fn request(lane: LaneId, bytes: u64, arrives: u32) -> SimRequest {
+    SimRequest { lane, bytes, arrives, fate: None, unstarted: bytes, unmoved: bytes }
 }
 
 fn flow(index: usize, lane: LaneId) -> Flow {
@@ -50,7 +50,7 @@ struct Simulation {
     schedule: Schedule,
     /// Gen's schedule for the same flows, and gen's number for each request.
     receiver: Option<(Schedule, Vec<usize>)>,
-    requests: Vec<Request>,
+    requests: Vec<SimRequest>,
     /// Each lane's tiles: the request, the tile's bytes, and how many of them have moved.
     wires: BTreeMap<LaneId, VecDeque<(usize, u64, u64)>>,
     epoch: Instant,
@@ -63,7 +63,7 @@ impl Simulation {
     }
 
     fn update(&mut self, index: usize) {
-        let Request { lane, arrives, fate, unstarted, unmoved: left, .. } = self.requests[index];
+        let SimRequest { lane, arrives, fate, unstarted, unmoved: left, .. } = self.requests[index];
         let deadline = Some(self.epoch + STEP * (arrives + PATIENCE));
         let ready = unstarted > 0;
         let demand = (fate.is_none() && left > 0).then_some(Demand { left, ready, deadline });
@@ -152,16 +152,16 @@ impl Simulation {
 }
 
 /// Runs requests, which are in order of arrival, to their ends.
-fn simulate(requests: Vec<Request>, network: Network) -> Vec<Request> {
+fn simulate(requests: Vec<SimRequest>, network: Network) -> Vec<SimRequest> {
     simulate_with_gen(requests, network, None)
 }
 
 /// Given its `numbers` for the requests, one gen rank receives them all and sheds too.
 fn simulate_with_gen(
-    requests: Vec<Request>,
+    requests: Vec<SimRequest>,
     network: Network,
     numbers: Option<Vec<usize>>,
-) -> Vec<Request> {
+) -> Vec<SimRequest> {
     let (epoch, wires) = (Instant::now(), requests.iter().map(|it| (it.lane, [].into())).collect());
     let schedule = Schedule::new(Chooser::ThisRank, epoch);
     let receiver = numbers.map(|numbers| (Schedule::new(Chooser::Peers, epoch), numbers));
@@ -189,7 +189,7 @@ fn simulate_with_gen(
 const RUN: u32 = 24_000;
 
 /// Random arrivals at `load` times the capacity.
-fn arrivals(load: f64, lanes: u64, sizes: &[u64]) -> Vec<Request> {
+fn arrivals(load: f64, lanes: u64, sizes: &[u64]) -> Vec<SimRequest> {
     let mut random = fastrand::Rng::with_seed(7);
     let gap = sizes.iter().sum::<u64>() as f64 / sizes.len() as f64 / CAPACITY as f64 / load;
     let mut at = 0.0;
@@ -201,14 +201,14 @@ fn arrivals(load: f64, lanes: u64, sizes: &[u64]) -> Vec<Request> {
 }
 
 /// The bytes that completed in the second half of a run, as a share of the capacity.
-fn goodput(requests: &[Request]) -> f64 {
-    let counts = |it: &&Request| matches!(it.fate, Some((Fate::Completed, at)) if (RUN / 2..RUN).contains(&at));
+fn goodput(requests: &[SimRequest]) -> f64 {
+    let counts = |it: &&SimRequest| matches!(it.fate, Some((Fate::Completed, at)) if (RUN / 2..RUN).contains(&at));
     let bytes = requests.iter().filter(counts).map(|it| it.bytes).sum::<u64>();
     bytes as f64 / (CAPACITY * u64::from(RUN / 2)) as f64
 }
 
-fn latencies(requests: &[Request], fate: Fate) -> Vec<u32> {
-    let ended = |it: &Request| it.fate.filter(|end| end.0 == fate).map(|end| end.1 - it.arrives);
+fn latencies(requests: &[SimRequest], fate: Fate) -> Vec<u32> {
+    let ended = |it: &SimRequest| it.fate.filter(|end| end.0 == fate).map(|end| end.1 - it.arrives);
     requests.iter().filter_map(ended).collect()
 }
 
