@@ -200,7 +200,7 @@ def test_recurrent_state_without_prefix_caching(start, conv_order):
     hand_over(p, start(model, tp=2, enable_prefix_caching=False))
 
 
-@pytest.mark.parametrize("other", [Attention, window(20), Mamba])
+@pytest.mark.parametrize("other", [Attention, window(17), Mamba])
 def test_a_prefix_hit_on_either_side_is_not_moved_or_computed_again(start, conv_order, other):
     model = stack(Attention, other)
     p, d = start(model), start(model, async_scheduling=True)
@@ -213,6 +213,18 @@ def test_a_prefix_hit_on_either_side_is_not_moved_or_computed_again(start, conv_
     first, *later = d.transfers("receive")
     assert later[-1] < 0.75 * first
     assert sum(p.computed.values()) < 3 * len(shared)
+
+
+@pytest.mark.parametrize("size, block_size", [(20, 16), (32, 16), (32, 32)])
+def test_a_shorter_prompt_does_not_hit_what_a_window_left_out(start, size, block_size):
+    model = stack(Attention, window(size))
+    p, d = start(model), start(model, block_size=block_size)
+    shared = random.choices(range(500), k=96)
+    for length in (10, 2, 1):
+        prompt = shared + random.choices(range(500), k=length)
+        name = d.add(prompt, prefill(p, prompt))
+        run(p, d)
+        assert d.computed[name] == 3
 
 
 def drafter(folder):

@@ -87,6 +87,14 @@ def repacked(**terms):
     return dict(layers=stack(partial(Attention, backend="NEW", **terms)))
 
 
+def long_rope(max_model_len):
+    factors = dict(short_factor=[1.0] * 16, long_factor=[2.0] * 16)
+    rope = dict(rope_type="longrope", original_max_position_embeddings=256, **factors)
+    return dict(
+        model=dict(rope_parameters=rope), **setting("model_config", max_model_len=max_model_len)
+    )
+
+
 def quantised(mode):
     return dict(layers=stack(partial(Attention, terms=dict(dtype=torch.uint8, kv_quant_mode=mode))))
 
@@ -104,6 +112,7 @@ def quantised(mode):
         ),
         (quantised(specs.KVQuantMode.FP8_PER_TENSOR), quantised(specs.KVQuantMode.NVFP4), "NVFP4"),
         ({}, dict(model=dict(rope_theta=5e5)), "RoPE"),
+        (long_rope(256), long_rope(512), "RoPE"),
         ({}, dict(layers=stack(*[Attention] * 5)), "layers"),
         (dict(settings=dict(model="old")), dict(settings=dict(model="new")), "weights new"),
     ],

@@ -84,7 +84,7 @@ class KvferryConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def update_state_after_alloc(
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
     ) -> None:
-        self._scheduler.allocated(request, blocks, num_external_tokens)
+        self._scheduler.allocated(request, blocks, num_external_tokens, self._kv_cache_manager)
 
     def build_connector_meta(self, scheduler_output: object) -> Orders:
         return self._scheduler.take_orders()

@@ -43,6 +43,9 @@ def identity(config: VllmConfig, weights: str, layers: Sequence[Attention | Stat
     text = f"vLLM {release}; weights {weights}; {'; '.join(formats)}"
     # Keys are cached with their positions applied.
     rope = {key: it for key, it in model.hf_text_config.to_dict().items() if "rope" in key}
+    if (terms := rope.get("rope_parameters") or {}).get("rope_type") == "longrope":
+        # vLLM chooses between its two sets of factors by this.
+        rope["is_long"] = model.max_model_len > terms["original_max_position_embeddings"]
     details = [text, rope, [(layer.name, layer.format) for layer in layers]]
     digest = hashlib.sha256(json.dumps(details, sort_keys=True, default=str).encode()).hexdigest()
     readable = text.encode()[:_READABLE_BYTES].decode(errors="ignore")

@@ -7,7 +7,7 @@ import secrets
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.utils import tensor_data
@@ -112,7 +112,9 @@ class Scheduler:
         load.cached_tokens = cached_tokens
         return max(0, load.tokens - cached_tokens)
 
-    def allocated(self, request: Request, blocks: KVCacheBlocks, loaded_tokens: int) -> None:
+    def allocated(
+        self, request: Request, blocks: KVCacheBlocks, loaded_tokens: int, manager: KVCacheManager
+    ) -> None:
         name = request.request_id
         load = self._loads.get(name)
         if load is None:
@@ -127,6 +129,7 @@ class Scheduler:
             return
         tokens = load.cached_tokens + loaded_tokens
         tables = self._tables.to_receive(blocks, tokens)
+        self._tables.keep_uncached(manager, name, tokens)
         if not self._orders.receives:
             # No receive goes before this one that could end its send, so it needs no hold.
             self._orders.holds.pop(load.id, None)

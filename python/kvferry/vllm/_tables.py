@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 
 from vllm.config import VllmConfig
-from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
 from vllm.v1.kv_cache_interface import (
     CircularBufferSpec,
     FullAttentionSpec,
     KVCacheConfig,
     MambaSpec,
+    SlidingWindowSpec,
 )
 
 from ._orders import Tables
@@ -52,6 +53,18 @@ class BlockTables:
             ]
             for at, span in self._spans(tokens)
         ]
+
+    def keep_uncached(self, manager: KVCacheManager, request: str, tokens: int) -> None:
+        """Keeps the block in which a loaded window starts out of the prefix cache.
+
+        The load leaves its first tokens unwritten, and a shorter prompt's window would read them.
+        """
+        for number, spec in self._groups:
+            if isinstance(spec, SlidingWindowSpec) and tokens > spec.num_retained_tokens:
+                first_whole = -(-(tokens - spec.num_retained_tokens) // spec.block_size)
+                # vLLM caches only the blocks from this position on.
+                positions = manager.coordinator.single_type_managers[number].num_cached_block
+                positions[request] = max(positions.get(request, 0), first_whole)
 
     def _spans(self, tokens: int) -> list[tuple[int, slice]]:
         """Each group's number, and the part of its table that holds the first `tokens` tokens."""
