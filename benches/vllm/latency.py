@@ -16,7 +16,7 @@ from statistics import median
 from pairs import SETUPS, Pair, tokens
 from rig.servers import Fleet, Server
 
-FLAGS = f"--max-model-len 4096 --kv-cache-memory-bytes {512 << 20}"
+FLAGS = f"--max-model-len 4096 --kv-cache-memory-bytes {256 << 20}"
 PROMPTS, DECODED = 3, 12
 COLUMNS = (
     "Admission to loaded, ms",
@@ -43,9 +43,21 @@ def measure(pair: Pair, prompt: list[int], expected: list[int]) -> tuple[float, 
     return 1e3 * seconds, max(cpu), median(cpu[at + 1 :]), sum(cpu), on_prefill
 
 
+def show(length: int, figures: dict[str, list[tuple[float, ...]]]) -> None:
+    """Prints each setup's medians, and kvferry's over the lowest of NIXL's in each column."""
+    rows = {name: list(map(median, zip(*it, strict=True))) for name, it in figures.items()}
+    cells = {name: [f"{it[0]:.1f}", *(f"{us:,.0f}" for us in it[1:])] for name, it in rows.items()}
+    nixl = [it for name, it in rows.items() if name.startswith("NIXL")]
+    if nixl and "kvferry" in rows:
+        columns = zip(rows["kvferry"], *nixl, strict=True)
+        cells["kvferry / NIXL's best"] = [f"{ours / min(theirs):.2f}" for ours, *theirs in columns]
+    for name, row in cells.items():
+        print(f"| {length} | {name} |", " | ".join(row), "|", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--tokens", type=int, nargs="+", default=[64, 512, 2048])
     parser.add_argument("--setups", nargs="+", choices=SETUPS, default=list(SETUPS))
     arguments = parser.parse_args()
@@ -78,10 +90,7 @@ def main() -> None:
                     figures[name].append(
                         measure(pairs[name], prompts[length][at], expected[length][at])
                     )
-            for name in pairs:
-                loaded, *cpu = map(median, zip(*figures[name][PROMPTS:], strict=True))
-                cells = [length, name, f"{loaded:.1f}", *(f"{it:,.0f}" for it in cpu)]
-                print("|", " | ".join(map(str, cells)), "|", flush=True)
+            show(length, {name: figures[name][PROMPTS:] for name in pairs})
         print("Load average:", *os.getloadavg())
 
 

@@ -17,10 +17,17 @@ import requests
 from pairs import SETUPS, Pair, tokens
 from rig.servers import Fleet, Server, until
 
-CLIENTS, SEATS, PROMPT, DECODED = 8, 2, 256, 64
+CLIENTS, SEATS, PROMPT, DECODED = 8, 2, 256, 32
 LONGEST_OUTAGE = 60
 FLAGS = f"--kv-cache-memory-bytes {256 << 20}"
 Answers = dict[tuple[int, ...], list[int]]
+
+
+def answers_of(single: Server) -> Answers:
+    prompts = [tuple(random.choices(range(512), k=PROMPT)) for _ in range(CLIENTS)]
+    with ThreadPoolExecutor(CLIENTS) as threads:
+        replies = threads.map(single.complete, prompts, [DECODED] * CLIENTS)
+        return dict(zip(prompts, map(tokens, replies), strict=True))
 
 
 def ask(pair: Pair, answers: Answers) -> str:
@@ -46,7 +53,8 @@ def seconds_until(condition: Callable[[], object], since: float) -> str:
     return f"{time.monotonic() - since:.1f}"
 
 
-def outage(pair: Pair, answers: Answers, side: str, fault: str) -> list[str]:
+def outage(pair: Pair, answers: Answers, side: str, fault: str) -> tuple[list[str], bool]:
+    """The table's cells, and whether the pair then works and holds no block."""
     servers = dict(prefill=pair.prefill.server, decode=pair.decode.server)
     victim = servers.pop(side)
     [survivor] = servers.values()
@@ -74,8 +82,8 @@ def outage(pair: Pair, answers: Answers, side: str, fault: str) -> list[str]:
             "all queue",
         )
         struck.set()
-        victim.kill() if fault == "killed" else victim.signal(signal.SIGSTOP)
         began = time.monotonic()
+        victim.kill() if fault == "killed" else victim.signal(signal.SIGSTOP)
         held = seconds_until(is_empty, began)
         victim.start() if fault == "killed" else victim.signal(signal.SIGCONT)
         outcomes = [it.result() for it in clients]
@@ -88,8 +96,10 @@ def outage(pair: Pair, answers: Answers, side: str, fault: str) -> list[str]:
     for server in (victim, survivor):
         server.ready()
     after = Counter(ask(pair, answers) for _ in range(CLIENTS))
+    holds_blocks = any(it.metric("kv_cache_usage_perc") for it in (victim, survivor))
     slowest = f"{max(at for _, at in outcomes) - began:.1f}"
-    return [listed(Counter(it for it, _ in outcomes)), slowest, held, listed(after)]
+    cells = [listed(Counter(it for it, _ in outcomes)), slowest, held, listed(after)]
+    return cells, after["right"] == CLIENTS and not holds_blocks
 
 
 def listed(counts: Counter[str]) -> str:
@@ -100,22 +110,22 @@ def listed(counts: Counter[str]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--setups", nargs="+", choices=SETUPS, default=["kvferry", "NIXL tcp"])
+    parser.add_argument("--setups", nargs="+", choices=SETUPS, default=["kvferry tcp", "NIXL tcp"])
     names = parser.parse_args().setups
 
-    with tempfile.TemporaryDirectory() as folder:
-        with Fleet(folder) as fleet:
-            model = fleet.model("gqa")
-            single = fleet.start(Server, "single", model, FLAGS).ready()
-            prompts = [tuple(random.choices(range(512), k=PROMPT)) for _ in range(16)]
-            answers = {it: tokens(single.complete(it, DECODED)) for it in prompts}
-        print("| Fault | Connector | Open requests | Last reply, s | Blocks held, s | Afterwards |")
-        print("|---" * 6 + "|")
-        for side, fault, name in product(("prefill", "decode"), ("killed", "frozen"), names):
-            with Fleet(folder) as fleet:
-                pair = Pair(fleet, name, model, FLAGS, f"--max-num-seqs {SEATS}")
-                cells = outage(pair, answers, side, fault)
-            print(f"| {side.capitalize()} {fault} | {name} |", " | ".join(cells), "|", flush=True)
+    print("| Connector | Fault | Open requests | Last reply, s | Blocks held, s | Afterwards |")
+    print("|---" * 6 + "|")
+    for name in names:
+        faults = list(product(("frozen", "killed"), ("prefill", "decode")))
+        while faults:
+            with tempfile.TemporaryDirectory() as folder, Fleet(folder) as fleet:
+                pair = Pair(fleet, name, fleet.model("gqa"), FLAGS, f"--max-num-seqs {SEATS}")
+                answers, recovered = answers_of(pair.prefill.server), True
+                # A pair that has not recovered would spoil the next row.
+                while faults and recovered:
+                    fault, side = faults.pop(0)
+                    cells, recovered = outage(pair, answers, side, fault)
+                    print(f"| {name} | {side} {fault} |", " | ".join(cells), "|", flush=True)
     print("Load average:", *os.getloadavg())
 
 
