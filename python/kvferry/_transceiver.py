@@ -31,6 +31,8 @@ def any_of(tickets: Iterable[str]) -> str:
     It takes a ticket of each team, all with the same id. Its receive asks them all. The first to
     offer the cache serves it, and the others forget it. Until then, a failure of any fails it.
     """
+    if isinstance(tickets, str):
+        raise TypeError("tickets: give a list of tickets, not one")
     return _native.any_of(list(tickets))
 
 

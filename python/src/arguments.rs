@@ -87,6 +87,9 @@ pub fn range(name: &str, value: &Bound<'_, PyRange>) -> Result<Range<u32>> {
 
 pub fn aux(value: Option<Object<'_>>) -> Result<Option<Aux>> {
     let Some(value) = value else { return Ok(None) };
+    if !value.hasattr("first_tokens")? {
+        return Err(PyTypeError::new_err("aux: give a kvferry.Aux").into());
+    }
     let mut aux = Aux::default();
     aux.first_tokens = field(&value, "first_tokens")?;
     aux.draft_tokens = field(&value, "draft_tokens")?;

@@ -74,6 +74,7 @@ impl Transceiver {
     }
 
     fn start_hold(&self, ticket: Ticket, id: Option<RequestId>) -> Result<Hold> {
+        self.check_process()?;
         let (attempt, error) = self.team.shared.update(|state| state.hold(ticket, id))?;
         Ok(Hold { shared: Some(self.team.shared.clone()), attempt, error })
     }

@@ -155,7 +155,7 @@ impl Transceiver {
         first: impl FnOnce(Attempt) -> Option<Input>,
         hand_back: fn(Arc<BlockSet>) -> B,
     ) -> Result<(RequestHandle, T), Failed<B>> {
-        let checked = checked.and_then(|()| set.check_pool(self.pool()));
+        let checked = checked.and(self.check_process()).and_then(|()| set.check_pool(self.pool()));
         let RequestOptions { readiness, timeout, ask_timeout, detached } = options;
         let submission =
             Submission { id, tables: set.tables.clone(), awaits: readiness.is_some(), direction };

@@ -45,13 +45,19 @@ pub struct Transceiver {
 }
 
 struct DriverThread {
+    /// The process that has the thread. A forked child does not.
+    process: u32,
     id: ThreadId,
     handle: Mutex<Option<JoinHandle<Result<()>>>>,
 }
 
 impl DriverThread {
     fn new(handle: JoinHandle<Result<()>>) -> Self {
-        Self { id: handle.thread().id(), handle: Mutex::new(Some(handle)) }
+        Self {
+            process: std::process::id(),
+            id: handle.thread().id(),
+            handle: Mutex::new(Some(handle)),
+        }
     }
 
     /// Returns once the thread has ended. Only the first caller gets its result.
@@ -226,11 +232,23 @@ impl Transceiver {
     /// that is under way and cannot be [interrupted](AllGather::interrupter). An error says that
     /// something may still touch the pool, whose memory is then never freed. Later calls do nothing.
     pub fn shutdown(&self) -> Result<()> {
-        let Some(driver) = &self.driver else { return Ok(()) };
+        let Some(driver) = self.driver.as_ref().filter(|_| !self.is_inherited()) else {
+            return Ok(());
+        };
         // This runs the caller's code, which may call here again. So no lock is held yet.
         self.team.shared.update(SharedState::shut_down);
         self.team.leave();
         driver.join()
+    }
+
+    fn is_inherited(&self) -> bool {
+        self.driver.as_ref().is_some_and(|driver| driver.process != std::process::id())
+    }
+
+    /// Fails in a forked child, where no driver would ever end a request.
+    pub(super) fn check_process(&self) -> Result<()> {
+        ensure!(!self.is_inherited(), InvalidInput, "the transceiver was started before a fork");
+        Ok(())
     }
 }
 

@@ -75,3 +75,32 @@ fn a_child_neither_hides_its_parents_death_nor_keeps_its_port() {
     await_vacancy(&address);
     transfer(&spec.with(|config| config.listen = address).start(), &decode, 2, FEW);
 }
+
+#[test]
+fn a_child_is_refused_by_its_parents_transceiver_and_may_shut_it_down() {
+    alone(|| {
+        let (ctx, decode) = (small(Backend::Tcp).start(), small(Backend::Tcp).start());
+        let (blocks, ticket) = (ctx[0].prefill(1, FEW), ctx[0].ticket(1));
+        // The drivers go to sleep, and so hold no lock at the fork.
+        std::thread::sleep(SILENCE);
+        // SAFETY: the C library's allocator stays usable in the child, which never returns.
+        let child = unsafe { libc::fork() };
+        if child == 0 {
+            let send = ctx[0].respond_and_send_async(SendRequest::new(1, blocks));
+            let refused = send.is_err_and(|it| it.error().detail().contains("fork"));
+            let right = refused && decode[0].hold(ticket).is_err() && ctx[0].shutdown().is_ok();
+            // SAFETY: it takes no pointer.
+            unsafe { libc::_exit(i32::from(!right)) };
+        }
+        let mut status = -1;
+        // SAFETY: `status` is valid for a write.
+        unsafe { libc::waitpid(child, &mut status, 0) };
+        assert_eq!(status, 0);
+        complete(
+            &ctx,
+            &decode,
+            vec![ctx[0].respond_and_send_async(SendRequest::new(1, blocks)).unwrap()],
+            decode.receive(&ticket, FEW),
+        );
+    });
+}
