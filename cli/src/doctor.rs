@@ -60,7 +60,9 @@ fn examine(backend: Backend, host: &mut Survey) -> (String, Value) {
         let (transport, error) = (outcome.as_ref().ok(), outcome.as_ref().err());
         transfers.push(json!({ "memory": memory, "transport": transport, "error": error }));
     }
-    let usable = transfers.iter().any(|it| it["error"].is_null());
+    // UCX may work on loopback, and yet refuse to start where it sees RDMA devices.
+    let starts = probed.is_ok() && !(backend == Backend::Ucx && host.ucx_transports.is_empty());
+    let usable = starts && transfers.iter().all(|it| it["error"].is_null());
     let detail = probed.unwrap_or_else(|error| error.detail().into());
     let verdict = if usable { "usable" } else { "unusable" };
     let json = json!({ "usable": usable, "detail": detail, "transfers": transfers });

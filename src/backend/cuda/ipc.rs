@@ -18,7 +18,7 @@ use crate::error::{ensure, error, from_os};
 use crate::{Cause, Result, wire};
 
 /// This host's and this process's names on a connect info.
-fn identity() -> Result<(String, u64)> {
+pub fn identity() -> Result<(String, u64)> {
     static IDENTITY: OnceLock<(String, u64)> = OnceLock::new();
     if let Some(known) = IDENTITY.get() {
         return Ok(known.clone());

@@ -56,6 +56,11 @@ impl Device {
         Ok(uuid(self.context.ordinal)?)
     }
 
+    /// This process's number, as its exports have it.
+    pub fn process(&self) -> Result<u64> {
+        Ok(super::ipc::identity()?.1)
+    }
+
     /// Each visible GPU's name, and the others whose memory it can map. It opens none of them.
     pub fn visible_gpus(&self) -> Result<Vec<(String, Vec<u32>)>> {
         (0..count()?).map(|ordinal| Ok((name(ordinal)?, peers(ordinal)?))).collect()

@@ -35,6 +35,8 @@ pub struct Traits {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Gpu {
     pub id: [u8; 16],
+    /// A random number for the process, within which UCX has no CUDA IPC.
+    pub process: u64,
     /// The GPUs whose memory it can map, itself included.
     pub readable: Vec<[u8; 16]>,
     /// Whether UCX has CUDA IPC.
@@ -50,7 +52,10 @@ impl Traits {
         let Some(ours) = &self.gpu else { return false };
         let mapped = peer.gpu.as_ref().is_some_and(|theirs| {
             let (source, reader) = if side == Side::Ctx { (ours, theirs) } else { (theirs, ours) };
-            source.ipc && reader.ipc && reader.readable.contains(&source.id)
+            source.process != reader.process
+                && source.ipc
+                && reader.ipc
+                && reader.readable.contains(&source.id)
         });
         mapped || ours.direct && peer.verbs
     }

@@ -14,8 +14,8 @@ use crate::Result;
 use crate::backend::{lock, scarcity};
 use crate::error::ensure;
 
-/// What the queues of one side's worker may pin, with up to eight adapters.
-const WORKER_PINS: u64 = 128 << 20;
+/// What the queues of both sides' workers may pin, with up to eight adapters.
+const WORKER_PINS: u64 = 256 << 20;
 
 #[derive(Clone, Debug, Default)]
 pub struct UcxOptions {

@@ -102,6 +102,7 @@ impl Ucx {
         let describe = |device: &Device| -> Result<Gpu> {
             Ok(Gpu {
                 id: device.uuid()?,
+                process: device.process()?,
                 readable: device.readable_gpus()?,
                 ipc: context.has("cuda_ipc"),
                 direct: context.reaches_adapter(samples.source(true)?)?,

@@ -164,11 +164,13 @@ fn chunks_stay_on_a_gpu_only_if_gen_can_fetch_them() {
     let end = |gpu: Option<(u8, &[u8], bool)>, verbs| {
         let gpu = gpu.map(|(id, readable, direct)| {
             let readable = readable.iter().map(|&id| [id; 16]).collect();
-            Gpu { id: [id; 16], readable, ipc: true, direct }
+            Gpu { id: [id; 16], process: fastrand::u64(..), readable, ipc: true, direct }
         });
         Traits { gpu, verbs, ..Traits::default() }
     };
+    let own = end(Some((1, &[1], false)), false);
     for (case, ctx, decode, expected) in [
+        ("one process", own.clone(), own, [false; 2]),
         (
             "one GPU",
             end(Some((1, &[1], false)), false),
