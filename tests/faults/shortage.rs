@@ -1,14 +1,16 @@
-//! A rank that runs out of descriptors says `busy`, and serves again when it has some.
+//! A rank that runs out of descriptors or memory says `busy`, and serves again when it has some.
 
 use std::fs::File;
 
+use rustix::process::{Resource, Rlimit, setrlimit};
+
 use crate::rig::*;
+
+on_tcp_and_shm!(a_gen_without_memory_is_busy_and_recovers);
 
 /// Takes every descriptor that this process may still open.
 fn exhaust() -> Vec<File> {
-    let limit = libc::rlimit { rlim_cur: 128, rlim_max: 128 };
-    // SAFETY: it only reads `limit`.
-    assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &limit) }, 0);
+    setrlimit(Resource::Nofile, Rlimit { current: Some(128), maximum: Some(128) }).unwrap();
     std::iter::from_fn(|| File::open("/dev/null").ok()).collect()
 }
 
@@ -72,5 +74,54 @@ fn a_gen_without_descriptors_is_busy_and_recovers() {
         assert_error(&started.unwrap_err(), Cause::Busy, "Too many open files");
         drop(taken);
         transfer(&ctx, &decode, 2, FEW);
+    });
+}
+
+/// Receives one new request after another, until the shortage has passed.
+fn retry(ctx: &Team, decode: &Team) {
+    let mut ids = 10..;
+    eventually("a receive completes", || {
+        let id = ids.next().unwrap();
+        let send = ctx[0].send(id, FEW);
+        let received = decode[0].receive(send.ticket(), FEW).wait();
+        received.map_err(|failed| assert_eq!(failed.error().cause(), Cause::Busy)).is_ok()
+    });
+}
+
+fn impatient(backend: Backend) -> Team {
+    small(backend).with(|config| config.peer_timeout = 2 * SILENCE).start()
+}
+
+#[test]
+fn an_idle_link_gives_way_to_a_pool_that_cannot_be_opened() {
+    alone(|| {
+        let [old, new, decode] = [(); 3].map(|()| impatient(Backend::Shm));
+        transfer(&old, &decode, 1, FEW);
+        let mut taken = exhaust();
+        // Enough for both ends of the socket, and none for ctx's pool.
+        taken.truncate(taken.len() - 2);
+        retry(&new, &decode);
+        eventually("the idle link closes", || old[0].metrics().links == 0);
+    });
+}
+
+/// Limits this process's address space to so many bytes more than it has.
+fn limit_address_space(more: u64) {
+    let statm = std::fs::read_to_string("/proc/self/statm").unwrap();
+    let pages: u64 = statm.split(' ').next().unwrap().parse().unwrap();
+    let bytes = (pages * rustix::param::page_size() as u64).saturating_add(more);
+    setrlimit(Resource::As, Rlimit { current: Some(bytes), maximum: None }).unwrap();
+}
+
+/// Over `shm` gen cannot map ctx's pool, and over `tcp` it gets no staging memory.
+fn a_gen_without_memory_is_busy_and_recovers(backend: Backend) {
+    alone(|| {
+        let [ctx, decode] = [(); 2].map(|()| impatient(backend));
+        // A mapping reserves a huge page more than its size.
+        limit_address_space(1 << 20);
+        let receive = decode[0].receive(&ctx[0].ticket(1), FEW);
+        assert_error(&receive_error(&decode[0], receive), Cause::Busy, "Cannot allocate memory");
+        limit_address_space(1 << 40);
+        retry(&ctx, &decode);
     });
 }

@@ -53,6 +53,19 @@ pub enum LinkInput {
     Stop,
 }
 
+impl LinkInput {
+    /// Whether this rank has run out of something that idle links may hold.
+    pub(super) fn is_shortage(&self) -> bool {
+        use HandshakeEvent::{Attached, Prepared};
+        match self {
+            Self::Handshake(_, Prepared(Err(why)) | Attached(Err(why))) => {
+                why.cause() == Cause::Busy
+            }
+            other => matches!(other, Self::Shortage),
+        }
+    }
+}
+
 /// Something that has happened on one connection.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum HandshakeEvent {

@@ -55,8 +55,12 @@ impl LinkCore {
 
     /// An input for a link that has closed changes nothing.
     pub fn step(&mut self, input: LinkInput, out: &mut LinkOutputs) {
+        let is_short = input.is_shortage();
         if let Err((link, error)) = self.apply(input, out) {
             self.close(link, error, out);
+        }
+        if is_short {
+            self.relieve(out);
         }
         if self.stopped {
             self.wind_down(out);
@@ -92,7 +96,7 @@ impl LinkCore {
                 teams.try_again(connections, out);
                 connections.tick(out);
             }
-            LinkInput::Shortage => self.relieve(out),
+            LinkInput::Shortage => {}
             LinkInput::Stop => *stopped = true,
         }
         Ok(())
