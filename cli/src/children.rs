@@ -7,6 +7,7 @@ use std::io::{self, BufRead, BufReader, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::{Child, Command, ExitStatus};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, Instant};
@@ -36,10 +37,15 @@ impl<E: DeserializeOwned + Send + 'static> Children<E> {
     ///
     /// Call it on the main thread: the kernel kills the child when the calling thread ends.
     pub fn spawn(&mut self, arguments: &[&str]) -> Result<usize> {
+        self.spawn_program(&std::env::current_exe()?, arguments)
+    }
+
+    /// The same, with another build of this program.
+    pub fn spawn_program(&mut self, program: &Path, arguments: &[&str]) -> Result<usize> {
         let (ours, theirs) = UnixStream::pair().context("cannot make a rank's socket")?;
         ours.set_write_timeout(Some(WRITE_TIMEOUT))?;
         let lines = BufReader::new(ours.try_clone()?).lines();
-        let mut command = Command::new(std::env::current_exe()?);
+        let mut command = Command::new(program);
         command.args(arguments).stdin(OwnedFd::from(theirs)).stdout(io::stderr());
         let parent = getpid();
         let die_with_parent = move || {

@@ -76,6 +76,15 @@ macro_rules! both_ways {
 both_ways!(tcp, shm, ucx);
 
 #[test]
+fn a_fleet_of_both_releases_passes_a_soak() {
+    let line = format!("soak --seconds 6 --overtime 120 --release {} --json", release());
+    let report = start(BINARY, &std::env::temp_dir(), &line).end().completed();
+    for feature in ["release_ctx", "release_gen", "idle_expiry"] {
+        assert!(report["features"][feature].as_u64() > Some(0), "no {feature} in {report}");
+    }
+}
+
+#[test]
 fn the_same_input_gives_the_same_dump_files() {
     let dumps = |binary: &str, source: &str| -> BTreeMap<_, _> {
         let input = input();

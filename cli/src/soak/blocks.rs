@@ -87,7 +87,7 @@ impl Blocks {
             return Ok(());
         }
         let (layout, buffer) = (self.pool.layout(), &self.pool.layout().buffers()[0]);
-        let mut values = content.heads(layout, buffer).concat();
+        let mut values = content.values(layout, buffer).to_vec();
         *values.last_mut().expect("a request has a token") ^= 1;
         lease.write(buffer.layer, buffer.role, &values)
     }

@@ -48,36 +48,38 @@ pub struct Content {
     pub seed: u64,
     pub tokens: u32,
     pub cached: u32,
+    /// The send's tokens, which set how far apart the heads lie in [`NOISE`].
+    sent: u32,
     /// The send is longer. A prefix has no window or state, since ctx keeps only their last values.
     pub is_prefix: bool,
 }
 
 impl Content {
     pub fn new(seed: u64, tokens: u32) -> Self {
-        Self { seed, tokens, cached: 0, is_prefix: false }
+        Self { seed, tokens, cached: 0, sent: tokens, is_prefix: false }
     }
 
     /// Other bytes of the same shape, to overwrite released blocks with.
     pub fn scribble(self) -> Self {
-        Self { seed: !self.seed, ..self }
+        Self { seed: !self.seed, sent: self.tokens, ..self }
     }
 
-    fn extent(self, layout: &Layout, buffer: &Buffer) -> u32 {
-        let recurrent = layout.groups()[buffer.group as usize].lifetime == Lifetime::Recurrent;
-        if recurrent { 1 } else { self.tokens }
-    }
-
-    /// Each of a buffer's heads, as `[tokens, head_dim]`.
-    pub fn heads(self, layout: &Layout, buffer: &Buffer) -> Vec<&'static [u8]> {
+    /// A buffer's heads of the whole send, as `[heads, tokens, head_dim]`.
+    pub fn values(self, layout: &Layout, buffer: &Buffer) -> &'static [u8] {
         let mut hasher = DefaultHasher::new();
         (self.seed, buffer.layer, buffer.role).hash(&mut hasher);
-        let noise = &NOISE[hasher.finish() as usize % STARTS..];
-        let length = self.extent(layout, buffer) as usize * buffer.head_bytes() as usize;
-        buffer.heads.clone().map(|head| &noise[head as usize * HEAD_BYTES..][..length]).collect()
+        let head = head_bytes(layout, buffer, self.sent);
+        let start = hasher.finish() as usize % STARTS + buffer.heads.start as usize * head;
+        &NOISE[start..][..buffer.heads.len() * head]
     }
 
+    fn heads(self, layout: &Layout, buffer: &Buffer) -> impl Iterator<Item = &'static [u8]> {
+        self.values(layout, buffer).chunks(head_bytes(layout, buffer, self.sent))
+    }
+
+    /// Not for a prefix.
     pub fn write(self, layout: &Layout, lease: &mut Lease) -> Result<()> {
-        let write = |it: &Buffer| lease.write(it.layer, it.role, &self.heads(layout, it).concat());
+        let write = |it: &Buffer| lease.write(it.layer, it.role, self.values(layout, it));
         layout.buffers().iter().try_for_each(write)
     }
 
@@ -96,7 +98,7 @@ impl Content {
                 _ => tokens.clone(),
             };
             let heads = self.heads(layout, buffer);
-            let parts: Vec<_> = heads.iter().map(|head| &head[bytes(buffer, &tokens)]).collect();
+            let parts: Vec<_> = heads.map(|head| &head[bytes(buffer, &tokens)]).collect();
             stream.write(buffer.layer, buffer.role, tokens, &parts.concat())?;
         }
         Ok(())
@@ -123,9 +125,9 @@ impl Content {
         let mut wrong = 0;
         for buffer in layout.buffers() {
             let found = blocks.read(buffer.layer, buffer.role)?;
-            let heads = self.heads(layout, buffer);
-            wrong += found.len().abs_diff(heads.len() * heads[0].len());
-            for (found, expected) in found.chunks_exact(heads[0].len()).zip(heads) {
+            let head = head_bytes(layout, buffer, self.tokens);
+            wrong += found.len().abs_diff(buffer.heads.len() * head);
+            for (found, expected) in found.chunks_exact(head).zip(self.heads(layout, buffer)) {
                 for range in self.kept(layout, buffer).map(|tokens| bytes(buffer, &tokens)) {
                     let (found, expected) = (&found[range.clone()], &expected[range]);
                     if found != expected {
@@ -136,6 +138,11 @@ impl Content {
         }
         Ok(wrong as u64)
     }
+}
+
+fn head_bytes(layout: &Layout, buffer: &Buffer, tokens: u32) -> usize {
+    let recurrent = layout.groups()[buffer.group as usize].lifetime == Lifetime::Recurrent;
+    buffer.head_bytes() as usize * if recurrent { 1 } else { tokens as usize }
 }
 
 fn bytes(buffer: &Buffer, tokens: &Range<u32>) -> Range<usize> {

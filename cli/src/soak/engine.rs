@@ -230,6 +230,11 @@ impl Engine {
         let lease = blocks.allocate(job.content)?;
         let lease = if job.owned { blocks.add_owner(job.content, lease) } else { lease };
         let (task, readiness) = self.task(&job, &lease, job.style == ReceiveStyle::Gated);
+        let is_linked =
+            || self.transceiver.status().links.iter().any(|it| it.address == ticket.address());
+        if job.ends_lull && !is_linked() {
+            self.reply.redials.push(job.serial);
+        }
         let chooses_id = job.id != ticket.id();
         let mut request = ReceiveRequest::new(ticket, lease).with_timeout(job.timeout);
         if chooses_id {

@@ -1,5 +1,6 @@
 //! The instances that a soak runs, and their settings.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -10,7 +11,11 @@ use super::content;
 
 /// The most requests, and tokens, open between one ctx instance and one gen instance.
 pub const PAIR_REQUESTS: usize = 10;
+pub const TINY_PAIR_REQUESTS: usize = 80;
 pub const PAIR_TOKENS: u32 = content::MAX_TOKENS + 1024;
+
+/// The most receives in a surge, which come on top of those.
+pub const MAX_SURGE: u32 = 96;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct InstanceSpec {
@@ -19,7 +24,7 @@ pub struct InstanceSpec {
     pp: u32,
     block_tokens: u32,
     token_major: bool,
-    /// Never killed or restarted, so that whatever it leaks adds up.
+    /// Never killed or restarted, so that whatever it leaks adds up. Its idle links expire.
     pub lasting: bool,
     checksums: bool,
 }
@@ -66,9 +71,10 @@ pub struct Timing {
 }
 
 impl Timing {
-    pub fn new(on_device: bool, backends: &[Backend], patience: Duration) -> Self {
-        let milliseconds = match (on_device, backends.contains(&Backend::Ucx)) {
-            // A process takes a second to start, and waits for its turn at the card.
+    pub fn new(is_slow: bool, backends: &[Backend], patience: Duration) -> Self {
+        let milliseconds = match (is_slow, backends.contains(&Backend::Ucx)) {
+            // With a GPU a process takes a second to start, and waits for its turn at the card.
+            // With many tiny requests a step is long.
             (true, _) => [2000, 6000, 1000],
             // Making a UCX worker for each new link keeps a rank from its heartbeats.
             (false, true) => [1000, 3000, 300],
@@ -76,6 +82,11 @@ impl Timing {
         };
         let [peer_timeout, deadline, fault_interval] = milliseconds.map(Duration::from_millis);
         Self { peer_timeout, deadline, fault_interval, patience }
+    }
+
+    /// One heartbeat period, the shortest that has an effect.
+    pub fn idle_timeout(&self) -> Duration {
+        self.peer_timeout / 4
     }
 }
 
@@ -98,6 +109,8 @@ pub struct Fleet {
     pub on_device: bool,
     pub backends: Vec<String>,
     pub timing: Timing,
+    pub tiny: bool,
+    pub release: Option<PathBuf>,
     pub plant: Option<Plant>,
     /// With the secret, keeps this run's dead addresses from leading to another program.
     pub network: [u8; 2],
@@ -105,6 +118,15 @@ pub struct Fleet {
 }
 
 impl Fleet {
+    pub fn pair_requests(&self) -> usize {
+        if self.tiny { TINY_PAIR_REQUESTS } else { PAIR_REQUESTS }
+    }
+
+    /// A run with a planted defect has no surges, which would only delay the finding.
+    pub fn takes_surges(&self, place: usize) -> bool {
+        INSTANCES[place].lasting && INSTANCES[place].side == Side::Gen && self.plant.is_none()
+    }
+
     /// Each rank has a loopback address to itself, so no other takes its port while it is down.
     pub fn host(&self, place: usize, rank: u32) -> String {
         let [b, c] = self.network;
@@ -134,8 +156,10 @@ impl RankSpec {
     pub fn pool(&self) -> Result<Pool> {
         let InstanceSpec { tp, pp, block_tokens, token_major, .. } = self.instance();
         let partners = pairs().filter(|pair| pair.contains(&self.place)).count() as u32;
-        let requests = partners * PAIR_REQUESTS as u32;
-        let blocks = partners * PAIR_TOKENS / block_tokens + requests + 1;
+        let surge = if self.fleet.takes_surges(self.place) { MAX_SURGE } else { 0 };
+        let requests = partners * self.fleet.pair_requests() as u32 + surge;
+        let tokens = partners * PAIR_TOKENS + surge * content::MAX_TOKENS;
+        let blocks = tokens / block_tokens + requests + 1;
         let order = if token_major { Order::Nhd } else { Order::Hnd };
         let paging = Paging::new(blocks, block_tokens).with_order(order).with_slots(2 * requests);
         let layout = content::model().layout(Shard::new(tp, pp, self.rank)?, paging)?;
@@ -153,6 +177,9 @@ impl RankSpec {
         // Requests set their own deadlines. This is how long a stray decline holds up an audit.
         config.kv_transfer_timeout = 2 * timing.peer_timeout;
         config.peer_timeout = timing.peer_timeout;
+        if self.instance().lasting {
+            config.idle_timeout = timing.idle_timeout();
+        }
         config.drain_timeout = timing.deadline;
         config.checksums = self.instance().checksums;
         config.staging_bytes = 64 << 20;

@@ -9,6 +9,7 @@ use kvferry::RequestId;
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::fleet::{Fleet, INSTANCES, InstanceSpec, RankSpec};
+use super::release;
 use super::talk::{Balance, Call, Fault, Feature, Order, Reply};
 use super::tally::Tally;
 use crate::children::Children;
@@ -71,6 +72,8 @@ pub struct Instance {
     pub number: u64,
     /// Teams that come and go take turns at being independent and voting.
     pub independent: bool,
+    /// Its processes run the first release.
+    pub is_release: bool,
     /// The ranks that have been killed since it last joined.
     pub killed: Range<u32>,
     pub orders: Vec<Order>,
@@ -93,6 +96,8 @@ impl Instance {
             address: String::new(),
             number: 0,
             independent: false,
+            // Its first start turns this round.
+            is_release: place.is_multiple_of(2),
             killed: 0..0,
             orders: Vec::new(),
             preparing: Vec::new(),
@@ -294,7 +299,10 @@ impl Instance {
         for (rank, member) in (0..).zip(&mut self.members) {
             if let Some((child, call)) = member.child.zip(call(rank)) {
                 // A child that cannot be told has gone or hung, and that is found in its turn.
-                let _ = world.children.tell(child, &call);
+                let _ = match self.is_release {
+                    true => world.children.tell(child, &release::translate(&call)),
+                    false => world.children.tell(child, &call),
+                };
                 member.called = true;
             }
         }
@@ -308,8 +316,16 @@ impl Instance {
 
     fn spawn_missing(&mut self, world: &mut World) -> Result<()> {
         let missing: Vec<bool> = self.members.iter().map(|it| it.child.is_none()).collect();
+        // A team's ranks run one release, so it takes its turn at the other when all are new.
+        let release = world.fleet.release.as_ref().filter(|_| !self.spec.lasting);
+        if !missing.contains(&false) {
+            self.is_release = release.is_some() && !self.is_release;
+        }
         for member in self.members.iter_mut().filter(|it| it.child.is_none()) {
-            member.child = Some(world.children.spawn(&["soak-rank"])?);
+            member.child = Some(match release.filter(|_| self.is_release) {
+                Some(program) => world.children.spawn_program(program, &["soak-rank"]),
+                None => world.children.spawn(&["soak-rank"]),
+            }?);
         }
         let place = self.place;
         let start =
@@ -326,7 +342,8 @@ impl Instance {
             0 if same => address.clone(),
             _ => format!("{}:0", world.fleet.host(place, rank)),
         };
-        let independent = !self.independent && !self.spec.lasting && self.spec.size() > 1;
+        let may_be_independent = !self.spec.lasting && !self.is_release && self.spec.size() > 1;
+        let independent = may_be_independent && !self.independent;
         (self.independent, self.killed) = (independent, 0..0);
         let join = |rank| {
             Some(Call::Join { rendezvous: rendezvous.clone(), listen: listen(rank), independent })

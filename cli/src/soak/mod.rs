@@ -8,16 +8,20 @@ mod content;
 mod engine;
 mod fleet;
 mod instance;
+mod lull;
 mod owners;
 pub mod rank;
+mod release;
 mod request;
 mod router;
 mod script;
 mod stream;
+mod surge;
 mod talk;
 mod tally;
 mod traffic;
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -25,6 +29,7 @@ use kvferry::Backend;
 use tempfile::TempDir;
 
 use self::fleet::{Fleet, Plant, Timing};
+use self::router::Length;
 use crate::exit::{BadInput, Summary, require};
 use crate::job::MemoryKind;
 
@@ -33,6 +38,15 @@ pub struct Args {
     /// How long requests and faults go on. Starting and two audits add about ten seconds
     #[arg(long, default_value_t = 30, value_parser = clap::value_parser!(u32).range(1..))]
     seconds: u32,
+    /// Go on for this many requests instead, with eight audits
+    #[arg(long, conflicts_with = "seconds", value_parser = clap::value_parser!(u64).range(1..))]
+    requests: Option<u64>,
+    /// Make nearly all requests a few tokens long, and keep more of them open
+    #[arg(long)]
+    tiny: bool,
+    /// The first release's `kvferry` program, which then runs some of the instances
+    #[arg(long, value_name = "PATH")]
+    release: Option<PathBuf>,
     /// Seeds the requests and faults. Their timing differs from run to run
     #[arg(long, default_value_t = 0)]
     seed: u64,
@@ -77,19 +91,26 @@ pub fn run(args: Args) -> Result<Summary> {
     for needed in chosen.into_iter().chain(on_device.then_some(Backend::Cuda)) {
         kvferry::probe(needed).map_err(|why| BadInput(format!("{needed}: {}", why.detail())))?;
     }
+    if let Some(path) = &args.release {
+        require!(path.is_file(), "--release {} is no file", path.display());
+    }
     let usable = |&backend: &Backend| {
         chosen
             .map_or_else(|| backend != unfit && kvferry::probe(backend).is_ok(), |it| it == backend)
     };
     let backends: Vec<_> = Backend::ALL.iter().copied().filter(usable).collect();
+    let patience = Duration::from_secs(args.patience.into());
     let fleet = Fleet {
         on_device,
         backends: backends.iter().map(Backend::to_string).collect(),
-        timing: Timing::new(on_device, &backends, Duration::from_secs(args.patience.into())),
+        timing: Timing::new(on_device || args.tiny, &backends, patience),
+        tiny: args.tiny,
+        release: args.release,
         plant: args.plant,
         network: [fastrand::u8(1..255), fastrand::u8(..)],
         secret: fastrand::u128(..).to_le_bytes(),
     };
     let [length, overtime] = [args.seconds, args.overtime].map(|it| Duration::from_secs(it.into()));
+    let length = args.requests.map_or(Length::Time(length), Length::Requests);
     router::run(fleet, args.seed, length, overtime)?.summary()
 }

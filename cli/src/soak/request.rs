@@ -24,6 +24,12 @@ const IMPOSSIBLE: [Cause; 9] = [
     Cause::Protocol,
 ];
 
+/// What gen says when it closes a link that it takes to be idle.
+const UNNEEDED: &str = "no longer needed";
+
+/// What gen says of a feature that the first release lacks.
+const OLD_CTX: &str = "ctx speaks version 1";
+
 /// One side of a request.
 #[derive(Debug)]
 pub enum End {
@@ -39,6 +45,7 @@ pub struct Request {
     pub script: Script,
     pub pair: [usize; 2],
     independent: [bool; 2],
+    is_release: [bool; 2],
     pub ends: [End; 2],
     pub ticket: Option<Ticket>,
     pub started: Duration,
@@ -51,6 +58,8 @@ pub struct Request {
     /// Its id cannot be used again, or its ticket could name a later send.
     pub spoilt: bool,
     pub holder_killed: bool,
+    /// It found that its links had expired in a lull.
+    pub redialled: bool,
     /// Further receives of its send that wait for room, each with a gen instance to avoid.
     pub followers: Vec<(Workflow, usize)>,
     /// How many receives of its send have started, its own included.
@@ -64,6 +73,7 @@ impl Request {
             script,
             pair,
             independent: pair.map(|place| instances[place].independent),
+            is_release: pair.map(|place| instances[place].is_release),
             ends: [if script.has_send() { End::Unordered } else { End::Over }, End::Unordered],
             ticket: None,
             started: now,
@@ -72,6 +82,7 @@ impl Request {
             send_failure: None,
             spoilt: false,
             holder_killed: false,
+            redialled: false,
             followers: vec![(Workflow::Fork(script.send.serial), pair[GEN]); forks],
             receives: 1,
         }
@@ -174,8 +185,15 @@ impl Request {
             if side == CTX {
                 self.send_failure.get_or_insert_with(|| cause.clone());
             }
-            if IMPOSSIBLE.iter().any(|it| it.name() == cause) {
+            // The first release does not know the causes that came after it.
+            let is_newer = cause == Cause::Unknown.name() && self.is_release.contains(&true);
+            // The first release may have taken ctx's address since the request was drawn.
+            let is_replaced = shaken && text.contains(OLD_CTX);
+            if IMPOSSIBLE.iter().any(|it| it.name() == cause) && !is_newer && !is_replaced {
                 broken = Some("no fault explains its cause");
+            }
+            if text.contains(UNNEEDED) && !self.is_release[GEN] {
+                broken = Some("its link was closed as idle");
             }
             let is_stray = self.script.repeats_decline && self.script.fault.is_none();
             if is_stray && side == GEN && !shaken && cause == Cause::Declined.name() {
@@ -209,6 +227,7 @@ impl Request {
         let [sent, received] = self.completed;
         let send_failed = |cause: Cause| self.send_failure.as_deref() == Some(cause.name());
         let (timed_out, declined) = (send_failed(Cause::TimedOut), send_failed(Cause::Declined));
+        let is_shed = self.failure.as_ref().is_some_and(|it| it.0 == Cause::Overloaded.name());
         let is_long = holding.is_some_and(|holding| holding.length > send.timeout);
         let shown = [
             (Feature::IndependentCtx, received && self.independent[CTX]),
@@ -226,6 +245,10 @@ impl Request {
             (Feature::Retry, received && matches!(workflow, Workflow::Retry(_))),
             (Feature::RepeatedDecline, declined && repeats_decline),
             (Feature::DeclineDuringReceive, received && repeats_decline),
+            (Feature::IdleExpiry, received && self.redialled),
+            (Feature::Overload, is_shed && self.script.in_surge),
+            (Feature::ReleaseCtx, received && self.is_release == [true, false]),
+            (Feature::ReleaseGen, received && self.is_release == [false, true]),
         ];
         shown.into_iter().filter(|it| it.1).for_each(|(feature, _)| world.tally.feature(feature));
     }

@@ -8,7 +8,9 @@ use fastrand::Rng;
 use super::content::MAX_TOKENS;
 use super::fleet::{Fleet, INSTANCES, pairs};
 use super::instance::{Instance, World};
+use super::lull::Lull;
 use super::script::{Script, weighted};
+use super::surge::Surges;
 use super::talk::{Fault, Feature};
 use super::tally::{Footprint, Tally};
 use super::traffic::Traffic;
@@ -24,28 +26,60 @@ const FRESH_TRIES: u32 = 5;
 
 /// A fault waits a while for this many, or a slow machine would do nothing but start processes.
 const COMPLETIONS_PER_FAULT: u64 = 60;
+const TINY_COMPLETIONS_PER_FAULT: u64 = 2000;
+
+/// How long requests and faults go on.
+#[derive(Clone, Copy)]
+pub enum Length {
+    Time(Duration),
+    Requests(u64),
+}
+
+impl Length {
+    /// The shares of the run after which it is audited.
+    fn audits(self) -> Vec<f64> {
+        match self {
+            Self::Time(_) => vec![0.25, 1.0],
+            Self::Requests(_) => (1..=8).map(|eighth| f64::from(eighth) / 8.0).collect(),
+        }
+    }
+
+    fn share(self, requests: u64, seconds: f64) -> f64 {
+        match self {
+            Self::Time(length) => seconds / length.as_secs_f64(),
+            Self::Requests(all) => requests as f64 / all as f64,
+        }
+    }
+}
 
 struct Router {
     world: World,
     instances: Vec<Instance>,
     traffic: Traffic,
+    surges: Surges,
     turned: Instant,
 }
 
-pub fn run(fleet: Fleet, seed: u64, length: Duration, overtime: Duration) -> Result<Tally> {
+pub fn run(fleet: Fleet, seed: u64, length: Length, overtime: Duration) -> Result<Tally> {
     let (rng, tally) = (Rng::with_seed(seed), Tally::default());
+    let (traffic, with_release) = (Traffic::new(fleet.pair_requests()), fleet.release.is_some());
     let mut world = World { children: Children::new(), fleet, rng, tally, now: Duration::ZERO };
     let instances = (0..INSTANCES.len()).map(|place| Instance::start(place, &mut world));
     let instances = instances.collect::<Result<_>>()?;
-    let mut router = Router { world, instances, traffic: Traffic::new(), turned: Instant::now() };
+    let mut router =
+        Router { world, instances, traffic, surges: Surges::default(), turned: Instant::now() };
     router.heal()?;
-    router.storm(|_, elapsed| elapsed >= length / 4)?;
-    router.world.tally.early = router.audit()?;
-    let rest = length - length / 4;
-    router.storm(|tally, elapsed| {
-        elapsed >= if tally.has_every_feature() { rest } else { rest + overtime }
-    })?;
-    router.world.tally.late = router.audit()?;
+    for share in length.audits() {
+        let mut due = None;
+        router.storm(|tally, elapsed| {
+            if length.share(tally.requests, tally.seconds + elapsed.as_secs_f64()) < share {
+                return false;
+            }
+            let limit = *due.get_or_insert(elapsed) + overtime;
+            share < 1.0 || tally.has_every_feature(with_release) || elapsed >= limit
+        })?;
+        router.audit()?;
+    }
     Ok(router.world.tally)
 }
 
@@ -62,7 +96,7 @@ impl Router {
     }
 
     fn turn(&mut self) -> Result<()> {
-        let Self { world, instances, traffic, turned } = self;
+        let Self { world, instances, traffic, turned, .. } = self;
         instances.iter_mut().for_each(|instance| instance.call_if_due(world));
         let mut until = Instant::now() + TICK;
         while let Some((child, event)) = world.children.next(until) {
@@ -83,21 +117,27 @@ impl Router {
         Ok(())
     }
 
-    fn storm(&mut self, is_over: impl Fn(&Tally, Duration) -> bool) -> Result<()> {
+    fn storm(&mut self, mut is_over: impl FnMut(&Tally, Duration) -> bool) -> Result<()> {
         let (started, mut next_fault) = (Instant::now(), self.world.now);
-        let mut served = self.world.tally.completed + COMPLETIONS_PER_FAULT;
-        self.until(|Self { world, instances, traffic, .. }| {
+        let per_fault =
+            if self.world.fleet.tiny { TINY_COMPLETIONS_PER_FAULT } else { COMPLETIONS_PER_FAULT };
+        let mut served = self.world.tally.completed + per_fault;
+        let mut lull = Lull::default();
+        self.until(|Self { world, instances, traffic, surges, .. }| {
+            let mut rested = lull.advance(traffic, world);
+            surges.advance(traffic, instances, world);
             for pair in pairs() {
-                while pair.iter().all(|&at| instances[at].is_serving()) && traffic.has_room(pair) {
+                while traffic.has_room(pair, instances) {
                     let (serial, ends) = (world.tally.requests, pair.map(|at| &instances[at]));
-                    let script = Script::draw(&mut world.rng, serial, ends, world.fleet.timing);
+                    let mut script = Script::draw(&mut world.rng, serial, ends, &world.fleet);
+                    script.receive.ends_lull = rested.take_if(|it| *it == pair).is_some();
                     traffic.start(script, pair, instances, world);
                 }
             }
             let interval = world.fleet.timing.fault_interval;
             let grace = if world.tally.completed < served { 4 * interval } else { Duration::ZERO };
             if next_fault + grace <= world.now {
-                served = world.tally.completed + COMPLETIONS_PER_FAULT;
+                served = world.tally.completed + per_fault;
                 next_fault = world.now + interval.mul_f32(2.0 * world.rng.f32());
                 let faults = [
                     (5, Fault::Kill),
@@ -116,6 +156,7 @@ impl Router {
             }
             Ok(is_over(&world.tally, started.elapsed()))
         })?;
+        self.traffic.lulled = None;
         self.world.tally.seconds += started.elapsed().as_secs_f64();
         Ok(())
     }
@@ -125,9 +166,9 @@ impl Router {
         self.until(|it| Ok(it.traffic.is_empty() && it.instances.iter().all(Instance::is_well)))
     }
 
-    /// Has every pair complete a fresh request, then checks the pools. Returns what the lasting
+    /// Has every pair complete a fresh request, then checks the pools. Notes what the lasting
     /// ranks hold, unless something was found before.
-    fn audit(&mut self) -> Result<Option<Footprint>> {
+    fn audit(&mut self) -> Result<()> {
         self.heal()?;
         self.traffic.proven.clear();
         for tries in 0.. {
@@ -158,7 +199,7 @@ impl Router {
         let limit = settled + timing.deadline + timing.patience;
         let quiet = |it: &Self| it.instances.iter().all(|it| it.is_well() && it.is_quiet());
         if !self.until(|it| Ok(it.world.now > if quiet(it) { settled } else { limit }))? {
-            return Ok(None);
+            return Ok(());
         }
         let Self { world, instances, .. } = self;
         for instance in instances.iter_mut() {
@@ -168,6 +209,7 @@ impl Router {
             instance.audit(&mut world.tally);
         }
         let lasting = instances.iter().filter(|it| it.spec.lasting).flat_map(Instance::children);
-        Footprint::of(lasting.map(|child| world.children.pid(child))).map(Some)
+        world.tally.audited(Footprint::of(lasting.map(|child| world.children.pid(child)))?);
+        Ok(())
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use super::content::{Content, MAX_TOKENS};
-use super::fleet::Timing;
+use super::fleet::{Fleet, Timing};
 use super::instance::Instance;
 use super::talk::{Fault, Mishap, ReceiveStyle, SendStyle, Serial, Submission};
 
@@ -48,6 +48,8 @@ pub struct Script {
     pub holding: Option<Holding>,
     /// Every gen rank declines twice. Without the fault of that name, it does so while it receives.
     pub repeats_decline: bool,
+    /// It is a surge's send, or one of its receives.
+    pub in_surge: bool,
 }
 
 pub fn weighted<T: Copy>(rng: &mut Rng, choices: &[(u32, T)]) -> T {
@@ -64,7 +66,7 @@ impl Script {
     /// A plain request with no fault. Its ids are chosen when it starts.
     pub fn plain(serial: Serial, tokens: u32, timeout: Duration) -> Self {
         let (id, content, owned, mishap) = (0, Content::new(serial, tokens), false, None);
-        let style = ReceiveStyle::Polled;
+        let (style, ends_lull) = (ReceiveStyle::Polled, false);
         Self {
             workflow: Workflow::CtxFirst,
             send: Submission {
@@ -74,30 +76,42 @@ impl Script {
                 timeout,
                 style: SendStyle::Whole,
                 owned,
+                ends_lull,
                 mishap,
             },
-            receive: Submission { serial, id, content, timeout, style, owned, mishap },
+            receive: Submission { serial, id, content, timeout, style, owned, ends_lull, mishap },
             fault: None,
             receivers: None,
             chooses_id: false,
             holding: None,
             repeats_decline: false,
+            in_surge: false,
         }
     }
 
-    /// Another receive of this script's send.
-    pub fn follower(&self, serial: Serial, workflow: Workflow) -> Self {
-        let mut script = Self::plain(serial, 0, self.receive.timeout);
-        script.receive.content = self.send.content;
-        Self { workflow, chooses_id: true, ..script }
+    /// A send of the largest size, with so many receivers on one gen.
+    pub fn surge(serial: Serial, receivers: u32, timeout: Duration) -> Self {
+        let script = Self::plain(serial, MAX_TOKENS, timeout);
+        Self { fault: Some(Fault::Surge), receivers: Some(receivers), in_surge: true, ..script }
     }
 
-    pub fn draw(rng: &mut Rng, serial: Serial, pair: [&Instance; 2], timing: Timing) -> Self {
+    /// Another receive of this script's send.
+    pub fn follower(&self, rng: &mut Rng, serial: Serial, workflow: Workflow) -> Self {
+        // With deadlines this far apart, some end in mid-queue whatever the machine's speed.
+        let hurried = Duration::from_millis(50).mul_f32(32_f32.powf(rng.f32()));
+        let timeout = if self.in_surge { hurried } else { self.receive.timeout };
+        let mut script = Self::plain(serial, 0, timeout);
+        script.receive.content = self.send.content;
+        Self { workflow, chooses_id: true, in_surge: self.in_surge, ..script }
+    }
+
+    pub fn draw(rng: &mut Rng, serial: Serial, pair: [&Instance; 2], fleet: &Fleet) -> Self {
         use {ReceiveStyle as R, SendStyle as S, Workflow as W};
         let faulty = rng.u32(..100) < 15;
         // A fault in a large request is the likeliest to strike in mid-transfer.
         let large = if faulty { 12 } else { 1 };
-        let most = weighted(rng, &[(85, 48), (14, 320), (large, MAX_TOKENS)]);
+        let (tiny, timing) = (if fleet.tiny { 3000 } else { 0 }, fleet.timing);
+        let most = weighted(rng, &[(tiny, 4), (85, 48), (14, 320), (large, MAX_TOKENS)]);
         let mut script = Self::plain(serial, rng.u32(1..=most), timing.deadline);
         let Self { workflow, send, receive, chooses_id, .. } = &mut script;
         let wanted = &mut receive.content;
@@ -123,7 +137,10 @@ impl Script {
         receive.style = weighted(rng, &styles);
         if faulty {
             script.add_fault(rng, pair);
-        } else if matches!(script.workflow, W::CtxFirst | W::Scheduled) {
+        }
+        if pair.iter().any(|it| it.is_release) {
+            script.keep_to_first_release();
+        } else if !faulty && matches!(script.workflow, W::CtxFirst | W::Scheduled) {
             match rng.u32(..100) {
                 0..4 => script.add_hold(rng, pair[1], timing),
                 4..7 => script.receivers = Some(rng.u32(2..4)),
@@ -134,6 +151,20 @@ impl Script {
             }
         }
         script
+    }
+
+    /// Leaves out what the first release cannot do.
+    fn keep_to_first_release(&mut self) {
+        if self.receive.content.is_prefix {
+            self.receive.content = self.send.content;
+        }
+        if self.workflow == Workflow::Scheduled {
+            self.workflow = Workflow::Racing;
+        }
+        if self.send.style == SendStyle::Growing {
+            self.send.style = SendStyle::ByToken;
+        }
+        (self.chooses_id, self.repeats_decline) = (false, false);
     }
 
     fn add_fault(&mut self, rng: &mut Rng, pair: [&Instance; 2]) {

@@ -60,6 +60,8 @@ pub struct Submission<Style> {
     pub style: Style,
     /// Its lease carries an owner.
     pub owned: bool,
+    /// It is its pair's first after a lull.
+    pub ends_lull: bool,
     pub mishap: Option<Mishap>,
 }
 
@@ -108,6 +110,7 @@ pub enum Fault {
     Reject,
     StaleTicket,
     ReleasedHold,
+    Surge,
 }
 
 /// A part of the lifecycle that a run counts each time it works.
@@ -130,6 +133,10 @@ pub enum Feature {
     RepeatedDecline,
     DeclineDuringReceive,
     Owner,
+    IdleExpiry,
+    Overload,
+    ReleaseCtx,
+    ReleaseGen,
 }
 
 impl Fault {
@@ -160,7 +167,9 @@ pub struct Balance {
     pub held: u64,
 }
 
+/// The first release leaves some fields out.
 #[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Reply {
     pub address: Option<String>,
     pub instance: u64,
@@ -170,6 +179,8 @@ pub struct Reply {
     /// Prepared ids, and whether gen has asked for each or withdrawn it.
     pub heard: Vec<(RequestId, bool)>,
     pub ended: Vec<(Serial, Outcome)>,
+    /// Receives that ended a lull, and found no link.
+    pub redials: Vec<Serial>,
     pub faults: Vec<Fault>,
     /// The bytes of completed receives, by back end.
     pub moved: Vec<(String, u64)>,

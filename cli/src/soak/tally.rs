@@ -40,6 +40,14 @@ impl Footprint {
     }
 }
 
+/// What the lasting ranks held after so many requests.
+#[derive(Clone, Copy, Debug, Serialize)]
+struct Audit {
+    requests: u64,
+    #[serde(flatten)]
+    footprint: Footprint,
+}
+
 #[derive(Debug, Default, Serialize)]
 pub struct Tally {
     pub requests: u64,
@@ -60,8 +68,9 @@ pub struct Tally {
     pub bytes_by_backend: BTreeMap<String, u64>,
     features: BTreeMap<Feature, u64>,
     pub seconds: f64,
-    pub early: Option<Footprint>,
-    pub late: Option<Footprint>,
+    early: Option<Footprint>,
+    late: Option<Footprint>,
+    audits: Vec<Audit>,
     findings: Vec<String>,
 }
 
@@ -81,12 +90,26 @@ impl Tally {
         *self.features.entry(feature).or_default() += 1;
     }
 
-    pub fn has(&self, feature: Feature) -> bool {
-        self.features.contains_key(&feature)
+    pub fn count(&self, feature: Feature) -> u64 {
+        self.features.get(&feature).copied().unwrap_or_default()
     }
 
-    pub fn has_every_feature(&self) -> bool {
-        self.features.len() == Feature::value_variants().len()
+    pub fn has(&self, feature: Feature) -> bool {
+        self.count(feature) > 0
+    }
+
+    pub fn has_every_feature(&self, with_release: bool) -> bool {
+        let is_due = |it: &&Feature| {
+            with_release || !matches!(it, Feature::ReleaseCtx | Feature::ReleaseGen)
+        };
+        Feature::value_variants().iter().filter(is_due).all(|&feature| self.has(feature))
+    }
+
+    pub fn audited(&mut self, footprint: Footprint) {
+        let Self { requests, completed, faults, process_faults, features, .. } = &*self;
+        tracing::info!(requests, completed, faults, process_faults, ?features, ?footprint, "audit");
+        *if self.audits.is_empty() { &mut self.early } else { &mut self.late } = Some(footprint);
+        self.audits.push(Audit { requests: self.requests, footprint });
     }
 
     pub fn find(&mut self, finding: String) {

@@ -6,14 +6,16 @@ use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use kvferry::{Cause, RequestId, Ticket};
 
 use super::content::{Content, MAX_TOKENS};
-use super::fleet::{PAIR_REQUESTS, PAIR_TOKENS, pairs};
+use super::fleet::{PAIR_REQUESTS, PAIR_TOKENS, TINY_PAIR_REQUESTS, pairs};
 use super::instance::{Instance, News, World};
 use super::request::{CTX, End, GEN, Request};
 use super::script::{Script, Workflow};
 use super::talk::{Fault, Order, Reply, Serial};
 
-/// Ids come from a set this small, so that each is soon used again.
-const IDS: usize = 128;
+/// Ids come from a set of so many for each request that a pair may have open, so that each is soon
+/// used again.
+const IDS_PER_REQUEST: usize = 12;
+const MOST_IDS: usize = IDS_PER_REQUEST * TINY_PAIR_REQUESTS;
 
 /// How many tickets of ended sends are kept for replays.
 const OLD_TICKETS: usize = 64;
@@ -32,19 +34,32 @@ pub struct Traffic {
     old_tickets: HashMap<usize, VecDeque<(Ticket, u32)>>,
     /// The pairs that have completed a request since this was last cleared.
     pub proven: HashSet<[usize; 2]>,
+    /// The pair that gets no new request.
+    pub lulled: Option<[usize; 2]>,
+    pair_requests: usize,
     steps: u64,
 }
 
 /// An id that only this side of this request will ever have.
 fn unique_id(serial: Serial, side: usize) -> RequestId {
-    (IDS + side) as RequestId + 2 * serial
+    (MOST_IDS + side) as RequestId + 2 * serial
 }
 
 impl Traffic {
-    pub fn new() -> Self {
+    pub fn new(pair_requests: usize) -> Self {
         let (requests, load, taken, old_tickets, proven) = Default::default();
-        let ids = (0..IDS as RequestId).collect();
-        Self { requests, load, ids, taken, old_tickets, proven, steps: 0 }
+        let ids = (0..(IDS_PER_REQUEST * pair_requests) as RequestId).collect();
+        Self {
+            requests,
+            load,
+            ids,
+            taken,
+            old_tickets,
+            proven,
+            lulled: None,
+            pair_requests,
+            steps: 0,
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -57,9 +72,22 @@ impl Traffic {
         held.map(|request| request.pair[GEN])
     }
 
-    pub fn has_room(&self, pair: [usize; 2]) -> bool {
+    pub fn has_surge(&self) -> bool {
+        self.requests.values().any(|request| request.script.in_surge)
+    }
+
+    pub fn is_open(&self, pair: [usize; 2]) -> bool {
+        self.load.get(&pair).is_some_and(|load| load.0 > 0)
+    }
+
+    pub fn has_room(&self, pair: [usize; 2], instances: &[Instance]) -> bool {
         let (requests, tokens) = self.load.get(&pair).copied().unwrap_or_default();
-        requests < PAIR_REQUESTS && tokens + MAX_TOKENS <= PAIR_TOKENS
+        // The first release sizes its own pools.
+        let has_release = pair.iter().any(|&at| instances[at].is_release);
+        requests < if has_release { PAIR_REQUESTS } else { self.pair_requests }
+            && tokens + MAX_TOKENS <= PAIR_TOKENS
+            && self.lulled != Some(pair)
+            && pair.iter().all(|&at| instances[at].is_serving())
     }
 
     /// Starts a request, unless it is a replay and there is no old ticket that gen can take.
@@ -121,7 +149,7 @@ impl Traffic {
             Workflow::Scheduled => Ticket::for_instance(&ctx.address, ctx.number, unique),
             _ if ctx.independent => return Some((unique, None)),
             Workflow::CtxFirst | Workflow::GenFirst => {
-                let mut ids = self.ids.iter().cycle().skip(world.rng.usize(..IDS));
+                let mut ids = self.ids.iter().cycle().skip(world.rng.usize(..self.ids.len()));
                 let id = ids.find(|&&id| is_free(CTX, id) && is_free(GEN, id));
                 return Some((*id.expect("there are more ids than open requests"), None));
             }
@@ -131,10 +159,12 @@ impl Traffic {
 
     /// Ends the holds that are due, and starts further receives where there is room.
     pub fn follow_up(&mut self, instances: &mut [Instance], world: &mut World) {
-        let serials: Vec<_> = self.requests.keys().copied().collect();
+        let waits = |it: &Request| matches!(it.ends[GEN], End::Held(_)) || !it.followers.is_empty();
+        let serials: Vec<_> =
+            self.requests.iter().filter(|it| waits(it.1)).map(|it| *it.0).collect();
         for serial in serials {
             self.end_hold(serial, instances, world);
-            self.start_follower(serial, instances, world);
+            while self.start_follower(serial, instances, world).is_some() {}
         }
     }
 
@@ -148,20 +178,25 @@ impl Traffic {
         }
     }
 
-    fn start_follower(&mut self, serial: Serial, instances: &mut [Instance], world: &mut World) {
+    fn start_follower(
+        &mut self,
+        serial: Serial,
+        instances: &mut [Instance],
+        world: &mut World,
+    ) -> Option<()> {
         let sends = |it: &&Request| it.ticket.is_some() && matches!(it.ends[CTX], End::Open(_));
-        let Some(sender) = self.requests.get(&serial).filter(sends) else { return };
-        let Some(&(workflow, avoided)) = sender.followers.last() else { return };
+        let sender = self.requests.get(&serial).filter(sends)?;
+        let &(workflow, avoided) = sender.followers.last()?;
         let fits = |pair: &[usize; 2]| {
-            let serves = pair.iter().all(|&at| instances[at].is_serving());
-            pair[CTX] == sender.pair[CTX] && pair[GEN] != avoided && serves && self.has_room(*pair)
+            let is_fit = pair[GEN] != avoided && !instances[pair[GEN]].is_release;
+            pair[CTX] == sender.pair[CTX] && is_fit && self.has_room(*pair, instances)
         };
-        let Some(pair) = pairs().find(fits) else { return };
-        self.start(sender.script.follower(world.tally.requests, workflow), pair, instances, world);
-        self.requests.entry(serial).and_modify(|sender| {
-            sender.followers.pop();
-            sender.receives += 1;
-        });
+        let pair = if sender.script.in_surge { sender.pair } else { pairs().find(fits)? };
+        let script = sender.script.follower(&mut world.rng, world.tally.requests, workflow);
+        self.start(script, pair, instances, world);
+        let sender = self.requests.get_mut(&serial)?;
+        sender.receives += 1;
+        sender.followers.pop().map(drop)
     }
 
     pub fn hear(
@@ -228,6 +263,11 @@ impl Traffic {
                 request.pass_ticket(ticket, instances, world.now);
             }
         }
+        for serial in &replies[0].redials {
+            // After a fault the link may have been lost instead.
+            let request = self.requests.get_mut(serial);
+            request.into_iter().for_each(|it| it.redialled = !it.is_shaken(instances));
+        }
         for &(id, asked) in &replies[0].heard {
             let waits = |it: &&mut Request| {
                 (it.pair[CTX], it.script.send.id) == (place, id)
@@ -270,6 +310,9 @@ impl Traffic {
     /// If a failed receive's send outlives it, retries on another gen or declines in its name.
     fn replace_receiver(&mut self, serial: Serial, instances: &mut [Instance], world: &mut World) {
         let failed = &self.requests[&serial];
+        if failed.script.in_surge {
+            return failed.decline(instances);
+        }
         let (sender, place) = (failed.script.sender(), failed.pair[GEN]);
         let waits = |it: &&Request| it.script.receivers.is_some() && it.receives < MAX_RECEIVES;
         if self.requests.get(&sender).filter(waits).is_none() {
@@ -315,7 +358,7 @@ impl Traffic {
             self.proven.insert(request.pair);
             return;
         }
-        let is_provoked = fault.is_some() || request.is_shaken(instances);
+        let is_provoked = fault.is_some() || script.in_surge || request.is_shaken(instances);
         let (cause, text) = request.failure.unwrap_or(("unseen".into(), String::new()));
         // A receiver may count as complete on ctx and then fail, which leaves a follower too late.
         let is_surplus = !script.has_send() && cause == Cause::StaleTicket.name();

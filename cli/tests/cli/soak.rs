@@ -26,7 +26,7 @@ fn count(value: &Value) -> u64 {
 
 const VERDICTS: [&str; 4] = ["wrong_bytes", "leaked_blocks", "hung", "violations"];
 
-const FEATURES: [&str; 16] = [
+const FEATURES: [&str; 18] = [
     "independent_ctx",
     "independent_gen",
     "scheduled_ticket",
@@ -43,6 +43,8 @@ const FEATURES: [&str; 16] = [
     "repeated_decline",
     "decline_during_receive",
     "owner",
+    "idle_expiry",
+    "overload",
 ];
 
 #[track_caller]
@@ -71,6 +73,14 @@ fn tcp_passes() {
 #[test]
 fn shm_passes() {
     passes("--seconds 4 --seed 2 --backend shm", &["shm"]);
+}
+
+#[test]
+fn a_run_of_so_many_tiny_requests_is_audited_eight_times() {
+    let report = soak("--requests 2000 --tiny --backend shm", 0);
+    let audits = report["audits"].as_array().unwrap();
+    assert!(audits.len() == 8 && count(&audits[7]["requests"]) >= 2000, "{report}");
+    assert_eq!(audits[7]["descriptors"], report["late"]["descriptors"]);
 }
 
 #[test]
@@ -138,8 +148,13 @@ fn finds_an_owner_that_is_dropped_early() {
 
 #[test]
 fn refuses_what_cannot_run() {
-    for arguments in ["--seconds 0", "--backend shm --memory cuda", "--backend cuda --memory host"]
-    {
+    for arguments in [
+        "--seconds 0",
+        "--backend shm --memory cuda",
+        "--backend cuda --memory host",
+        "--release /",
+        "--requests 0",
+    ] {
         assert!(soak(arguments, 2)["error"].as_str().unwrap().contains("--"));
     }
 }
