@@ -2,11 +2,22 @@
 
 import hashlib
 import json
+import re
 from itertools import groupby
 from pathlib import Path
 
+from huggingface_hub import try_to_load_from_cache
+
 _MAX_TENSORS = 2048
 _SAMPLE_BYTES = 1024
+
+
+def checkpoint(source: str, revision: str | None, cache: str | None) -> str:
+    """Names the weights in a folder or a hub's repository: by content, if they are on this host."""
+    folder = Path(source)
+    if not folder.is_dir() and re.fullmatch(r"[\w.-]+(/[\w.-]+)?", source):
+        folder = _in_hub_cache(source, cache, revision) or folder
+    return fingerprint(folder) or (f"{source}@{revision}" if revision else source)
 
 
 def fingerprint(folder: Path) -> str | None:
@@ -37,3 +48,11 @@ def _tensors(file: Path) -> list[tuple[str, Path, int, int]]:
     header.pop("__metadata__", None)
     spans = {name: it["data_offsets"] for name, it in header.items()}
     return [(name, file, base + start, base + end) for name, (start, end) in spans.items()]
+
+
+def _in_hub_cache(repository: str, cache: str | None, revision: str | None) -> Path | None:
+    for name in ("model.safetensors.index.json", "model.safetensors"):
+        file = try_to_load_from_cache(repository, name, cache_dir=cache, revision=revision)
+        if isinstance(file, str):
+            return Path(file).parent
+    return None

@@ -4,13 +4,11 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 import vllm
-from huggingface_hub import try_to_load_from_cache
 from vllm.config import ModelConfig, VllmConfig
 
-from .._weights import fingerprint
+from .._weights import checkpoint
 from ._pages import Attention, State
 
 # `Config.model` may have 512 bytes, and the digest follows.
@@ -56,16 +54,4 @@ def _weights(model: ModelConfig, config: VllmConfig) -> str:
     source: str = model.model_weights or model.model
     if config.load_config.load_format == "dummy":
         return f"random for {source}"
-    folder = Path(source)
-    if not folder.is_dir() and re.fullmatch(r"[\w.-]+(/[\w.-]+)?", source):
-        cached = _in_hub_cache(source, config.load_config.download_dir, model.revision)
-        folder = cached or folder
-    return fingerprint(folder) or (f"{source}@{model.revision}" if model.revision else source)
-
-
-def _in_hub_cache(repository: str, cache: str | None, revision: str | None) -> Path | None:
-    for name in ("model.safetensors.index.json", "model.safetensors"):
-        file = try_to_load_from_cache(repository, name, cache_dir=cache, revision=revision)
-        if isinstance(file, str):
-            return Path(file).parent
-    return None
+    return checkpoint(source, model.revision, config.load_config.download_dir)

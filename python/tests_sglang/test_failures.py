@@ -1,0 +1,142 @@
+"""Each failure ends its request on both servers, with no deadline, and leaks no page."""
+
+import re
+
+import pytest
+
+from rig.pairs import Pair, failure, prompt
+from rig.servers import Fleet, Server, free_port, until
+
+CHUNK = 32
+
+
+@pytest.fixture(scope="module")
+def servers(tmp_path_factory):
+    with Fleet(tmp_path_factory.mktemp("failures")) as fleet:
+        prefill = f"--chunked-prefill-size {CHUNK} --max-total-tokens 768"
+        decode = "--tp-size 2 --pp-size 2 --max-total-tokens 896"
+        yield Pair(
+            fleet, "gqa", prefill, decode, "--page-size 16", RIG_HOOK="rig.faults:fail_one_stage"
+        )
+
+
+@pytest.fixture
+def pair(servers):
+    yield servers
+    servers.until_idle()
+    tokens, room = prompt(50, "afterwards"), servers.prefill.room()
+    servers.prefill.post(tokens, 2, **room)
+    servers.check(tokens, servers.decode.post(tokens, 2, **room))
+
+
+def slots(server):
+    return [it["slots"] for it in server.ranks()]
+
+
+def until_written(server, before, tokens):
+    """Waits until each rank has had exactly this many slots of its pool rewritten."""
+
+    def written():
+        ranks = zip(before, slots(server), strict=True)
+        return [sum(a != b for a, b in zip(*it, strict=True)) for it in ranks]
+
+    until(lambda: written() == [tokens] * len(before), f"{tokens} tokens have landed")
+
+
+def until_queued(server):
+    until(lambda: not any(it["is_idle"] for it in server.ranks()), "the request is queued")
+
+
+def test_a_chunk_lands_before_the_next_is_computed(pair):
+    tokens, before = prompt(100, "chunks"), slots(pair.decode)
+    with pair.prefill.stopping_after(2 * CHUNK):
+        _, received = pair.post(tokens)
+        until_written(pair.decode, before, 2 * CHUNK)
+        assert not received.done()
+    pair.check(tokens, received)
+
+
+def test_decode_aborts_in_mid_prompt(pair):
+    room = pair.prefill.room()
+    with pair.prefill.stopping_after(2 * CHUNK) as stopped:
+        sent, received = pair.post(prompt(100), room)
+        stopped()
+        pair.decode.call("/abort_request", rid=room["rid"])
+        assert "abort" in failure(received)
+        pair.decode.until_idle()
+    assert "cancelled" in failure(sent)
+
+
+@pytest.mark.parametrize("first", ["prefill", "decode"])
+def test_one_side_aborts_before_the_other_has_the_request(pair, first):
+    early, late = (pair.prefill, pair.decode)[:: 1 if first == "prefill" else -1]
+    room, tokens = pair.prefill.room(), prompt(40)
+    aborted = early.post(tokens, **room)
+    until_queued(early)
+    early.call("/abort_request", rid=room["rid"])
+    assert "abort" in failure(aborted).lower()
+    early.until_idle()
+    failure(late.post(tokens, **room))
+
+
+@pytest.mark.parametrize("side", ["prefill", "decode"])
+def test_a_request_that_one_side_turns_away_ends_on_the_other(pair, side):
+    full, other = (pair.prefill, pair.decode)[:: 1 if side == "prefill" else -1]
+    room = pair.prefill.room()
+    waiting = other.post(prompt(40), **room)
+    until_queued(other)
+    assert "900 tokens" in failure(full.post(prompt(900), **room))
+    # An ask that comes after the refusal finds that its send has ended.
+    assert re.search("declined|stale_ticket", failure(waiting))
+
+
+@pytest.mark.parametrize("stage", [0, 1])
+def test_a_receive_that_fails_on_one_stage_fails_on_all(pair, stage):
+    _, received = pair.post(prompt(40), pair.prefill.room() | dict(bootstrap_room=stage + 1))
+    assert "transfer failed" in failure(received)
+
+
+def test_a_room_serves_one_request(pair):
+    room, tokens = pair.prefill.room(), prompt(40, "once")
+    pair.check(tokens, pair.post(tokens, room)[1])
+    sent, received = pair.post(prompt(40), room | dict(rid="again"))
+    assert "duplicate_id" in failure(sent)
+    assert "stale_ticket" in failure(received)
+
+
+def test_prompts_of_two_lengths_are_refused(pair):
+    room = pair.prefill.room()
+    for reply in [pair.prefill.post(prompt(40), **room), pair.decode.post(prompt(39), **room)]:
+        assert "ctx has 40, gen has 39" in failure(reply)
+
+
+def test_a_room_out_of_range_is_refused(pair):
+    for room in (0, -5, 1 << 64):
+        for reply in pair.post(prompt(40), pair.prefill.room() | dict(bootstrap_room=room)):
+            assert "bootstrap_room" in failure(reply)
+
+
+def test_a_prefill_that_is_not_there(pair):
+    room = pair.prefill.room() | dict(bootstrap_port=free_port())
+    assert "unreachable" in failure(pair.decode.post(prompt(40), **room))
+
+
+def test_other_weights_are_refused(pair):
+    other = pair.fleet.start(Server, "other", pair.fleet.model("gqa", 1), "prefill").ready()
+    room, tokens = other.room(), prompt(40)
+    sent, received = other.post(tokens, **room), pair.decode.post(tokens, **room)
+    assert "incompatible" in failure(received)
+    failure(sent)
+    other.until_idle()
+    other.kill()
+
+
+def test_prefill_is_killed_in_mid_prompt_and_restarts(pair):
+    with pair.prefill.stopping_after(2 * CHUNK) as stopped:
+        _, received = pair.post(prompt(100))
+        stopped()
+        pair.prefill.kill()
+    assert "peer_lost" in failure(received)
+    pair.decode.until_idle()
+    pair.prefill.start()
+    pair.prefill.ready()
