@@ -77,6 +77,7 @@ impl SendRequest {
     /// on all its ranks. The send's own [timeout](Self::with_timeout) starts only then.
     ///
     /// A send with [receivers](Self::with_receivers) waits so until all have asked or declined.
+    /// The end of its last [hold](crate::Transceiver::hold) also starts its own timeout.
     pub fn with_ask_timeout(mut self, timeout: Duration) -> Self {
         self.options.ask_timeout = Some(timeout);
         self
