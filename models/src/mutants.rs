@@ -11,7 +11,7 @@ use serde::Deserialize;
 use sha2::{Digest, Sha256};
 
 use crate::copy::{Checker, Result, core};
-use crate::{catalog, links, polls};
+use crate::{catalog, groups, links, polls};
 
 /// Larger models are left out, since a survivor costs a whole search of each.
 const MAX_STATES: usize = 200_000;
@@ -71,7 +71,10 @@ impl Mutant {
             "endpoint.rs" | "outcomes.rs" | "rounds.rs" => {
                 polls::MODELS.iter().map(|it| (it.states, it.name)).collect()
             }
-            _ => catalog::all().map(|it| (it.states, it.name)).collect(),
+            _ => {
+                let groups = groups::MODELS.iter().map(|it| (it.states, it.name));
+                catalog::all().map(|it| (it.states, it.name)).chain(groups).collect()
+            }
         };
         models.sort_unstable();
         models.into_iter().take_while(|it| it.0 <= MAX_STATES).map(|(_, name)| name).collect()
