@@ -10,7 +10,7 @@ use crate::seeded::Seeded;
 pub const FAULTS: &[Seeded] = &[
     Seeded {
         name: "poll-ends-without-a-waiting-rank",
-        model: "polls",
+        model: "polls-three",
         breaks: TOGETHER,
         edits: &[["rounds.rs", "intents.contains(&Intent::Vote)", "!$on && $old"]],
     },
