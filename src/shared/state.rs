@@ -213,7 +213,14 @@ impl SharedState {
         match timer {
             Timer::Deadline(attempt) if let Some(request) = self.tracking.get_mut(&attempt) => {
                 let first = !std::mem::replace(&mut request.armed, true);
-                request.ask_timeout.filter(|_| first).unwrap_or(request.timeout)
+                match request.ask_timeout {
+                    Some(to_ask) if first => to_ask,
+                    // The end of a hold takes none of the time that gen has to ask.
+                    Some(to_ask) if self.endpoint.core().awaits_askers(attempt) => {
+                        to_ask.saturating_sub(request.submitted.elapsed()).max(request.timeout)
+                    }
+                    _ => request.timeout,
+                }
             }
             Timer::Deadline(_) | Timer::Forget(_) => self.default_timeout,
             Timer::Drain(_) => self.drain_timeout,

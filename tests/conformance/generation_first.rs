@@ -98,3 +98,16 @@ fn a_send_that_nobody_asks_for_ends_at_its_ask_timeout() {
     let failed = failure(sending.wait(), Cause::TimedOut);
     assert!(failed.error().detail().contains("gen to ask"), "{}", failed.error());
 }
+
+#[test]
+fn a_released_hold_leaves_the_ask_timeout_whole() {
+    let (ctx, decode) = (spec().start(), spec().start());
+    let request = SendRequest::new(1, ctx[0].prefill(1, 30));
+    let request = request.with_ask_timeout(10 * PATIENCE).with_timeout(MOMENT);
+    let sending = ctx[0].respond_and_send_async(request).unwrap();
+    let hold = decode[0].hold(sending.ticket().clone()).unwrap();
+    eventually("ctx has the hold", || ctx[0].metrics().granted_holds == 1);
+    drop(hold);
+    eventually("the hold has ended", || ctx[0].metrics().granted_holds == 0);
+    assert_eq!(sending.wait_timeout(5 * MOMENT), State::InProgress);
+}

@@ -52,7 +52,7 @@ pub struct Receipt {
 pub(super) struct Tracking {
     pub submitted: Instant,
     pub timeout: Duration,
-    /// Takes the place of `timeout` the first time that the deadline is armed.
+    /// Takes the place of `timeout` until a send's askers are in.
     pub ask_timeout: Option<Duration>,
     pub armed: bool,
     /// Zero while it is open.
