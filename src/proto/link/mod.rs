@@ -3,7 +3,7 @@
 //! The driver and the models call [`LinkCore::step`] and carry out the [`LinkOutput`]s in order.
 //! An output that needs an answer gets it as a later input, so no step runs inside another.
 //!
-//! [`Connections`] holds each connection's handshake. [`Teams`] decides which connections gen needs
+//! `Connections` holds each connection's handshake. `Teams` decides which connections gen needs
 //! and who waits for them. It calls `Connections`, which never calls back.
 
 mod config;

@@ -23,7 +23,9 @@ fn a_dead_rank_fails_the_others_at_once() {
             drop(decode.0.remove(dead));
             decode.each(|rank| {
                 let receive = || rank.request_and_receive_sync(rank.request(send.ticket(), 30));
-                failure(receive(), Cause::RankLost);
+                // The other survivor's withdrawal may have ended the send before this rank asks.
+                let first = receive().unwrap_err().error().cause();
+                assert!(matches!(first, Cause::RankLost | Cause::StaleTicket), "{first}");
                 failure(receive(), Cause::RankLost);
                 rank.assert_idle();
             });
