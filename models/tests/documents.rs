@@ -42,14 +42,16 @@ fn the_code_cites_every_rule_and_no_other() {
 #[test]
 fn every_rule_names_checks_that_exist() {
     // Tests in a nested module are indented.
-    let (library, mut named) = (library().replace("    ", ""), BTreeSet::new());
+    let tests = read_tree(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests"));
+    let (code, mut named) = ((library() + &tests).replace("    ", ""), BTreeSet::new());
     for (number, text) in rules() {
         let (_, checks) = text.split_once("*Checks:*").unwrap_or_else(|| panic!("R{number}"));
         let checks: Vec<_> =
             checks.split('.').next().unwrap().split('`').skip(1).step_by(2).collect();
         assert!(!checks.is_empty(), "R{number} names no check");
         for check in checks {
-            let is_test = library.contains(&format!("#[test]\nfn {check}()"));
+            let marks = ["#[test]", "#[test]\n#[ignore = \"needs UCX\"]"];
+            let is_test = marks.iter().any(|mark| code.contains(&format!("{mark}\nfn {check}()")));
             assert!(is_test || properties().contains(&check), "R{number} names {check}");
             named.insert(check);
         }

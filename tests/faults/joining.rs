@@ -64,7 +64,10 @@ fn ucx_gives_way_while_descriptors_are_short_and_then_returns() {
     let mut ctx = Process::start_under(&["prlimit", "--nofile=160"], serve);
     let join = |id| {
         let decode = preferring_ucx().start();
-        (fetch(&mut ctx, &decode, id), decode)
+        // An idle link would give way to the next peer.
+        ctx.line.say(1000 + id);
+        let hold = decode[0].hold(ctx.line.hear().parse().unwrap()).unwrap();
+        (fetch(&mut ctx, &decode, id), decode, hold)
     };
     let peers: Vec<_> = (0..24).map(join).collect();
     let (first, last) = (&peers[0], &peers[23]);

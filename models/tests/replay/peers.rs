@@ -40,9 +40,14 @@ impl Socket {
         bytes
     }
 
+    /// The models leave out Deadline, which is only advice.
     fn frame(&mut self) -> Frame {
         let prefix = self.bytes(wire::LENGTH_BYTES).try_into().unwrap();
-        wire::decode(&self.bytes(wire::frame_length(prefix, MAX_FRAME_BYTES).unwrap())).unwrap()
+        let body = self.bytes(wire::frame_length(prefix, MAX_FRAME_BYTES).unwrap());
+        match wire::decode(&body).unwrap() {
+            Frame::Deadline { .. } => self.frame(),
+            frame => frame,
+        }
     }
 
     fn set_up_frame(&mut self) -> Frame {

@@ -81,7 +81,7 @@ impl Path for UcxPath {
         let heard = std::mem::take(&mut mail.heard) && !is_proving;
         let moved = std::mem::take(&mut mail.received) || mail.receiving == 0;
         drop(mail);
-        // A peer that is silent everywhere is the heartbeat's business.
+        // A peer that is silent everywhere is the heartbeat's business (R44).
         let step = u32::from(peer_answers);
         self.silent = if heard { 0 } else { self.silent + step };
         self.stuck = if moved { 0 } else { self.stuck + step };
