@@ -21,6 +21,7 @@ const PAIR: LinkScenario = LinkScenario {
     expiring: None,
     full: None,
     version: 2,
+    fabric: false,
     conditions: &[Works],
     faults: &[Refuse, Break],
     budget: 1,
@@ -175,6 +176,15 @@ pub const MODELS: &[LinkScenario] = &[
         calls: &[Receive(1), ReceiveElsewhere(2), Receive(3)],
         full: Some(Ctx),
         budget: 0,
+        ..PAIR
+    },
+    LinkScenario {
+        name: "link-paths",
+        states: 1,
+        reaches: &[Completed, Detoured, Healed, EarlyDecline],
+        fabric: true,
+        conditions: &[Works, PathFails(2)],
+        faults: &[Break, Cancel, Stop],
         ..PAIR
     },
 ];

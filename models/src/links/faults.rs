@@ -193,4 +193,20 @@ pub const FAULTS: &[Seeded] = &[
             "(if $on { dial.untried.front().copied() } else { $old })",
         ]],
     },
+    Seeded {
+        name: "commit-without-a-proof",
+        model: "link-paths",
+        breaks: BestPath.name(),
+        edits: &[[
+            "link/dialler.rs",
+            "(Awaited::Attachment, Unproven(_)) => {",
+            "$old if $on { return Ok(Some(Ok(Link { id, streamed: true }))); }",
+        ]],
+    },
+    Seeded {
+        name: "a-detour-is-for-ever",
+        model: "link-paths",
+        breaks: BestPath.name(),
+        edits: &[["link/mod.rs", "teams.try_again(connections, out);", "if !$on { $old }"]],
+    },
 ];

@@ -83,6 +83,8 @@ properties! {
     NoLeak = "no-link-leak",
     /// No rank has more than `max_peers` links, and a receive is refused only if it meets another.
     GivesWay = "idle-links-give-way",
+    /// No link opens on a path that has not been proved, or stays on a worse one for good.
+    BestPath = "best-proved-path",
     /// Dials, and the frames on each link, are few: nothing is retried for ever.
     Finite = "dials-end",
 }
@@ -116,6 +118,10 @@ cases! {
     Crossed = "vacate-crosses-a-request",
     /// A receive is refused for want of room.
     Refused = "no-room",
+    /// A path fails its proof, and the link opens on the next back end.
+    Detoured = "detoured",
+    /// After a trial, a later link opens on the better back end.
+    Healed = "healed",
     /// A rank answers with another instance than the directory's.
     MixedInstances = "restarted-during-the-search",
     /// A receive completes after ctx has restarted.

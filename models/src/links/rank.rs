@@ -1,6 +1,7 @@
 //! One rank: its two cores, and a stand-in for the driver that joins them.
 //!
-//! As in the driver, back ends answer at once. So do operations, which the other models delay.
+//! Back ends answer at once, but in the models of a fabric. So do operations, which the other models
+//! delay.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::{Ipv4Addr, SocketAddr};
@@ -55,6 +56,8 @@ pub enum LinkEnd {
     Bare,
     Prepared(Backend),
     Attached(Backend),
+    /// Ctx has sent test bytes, or gen has checked them.
+    Proved(Backend),
     Bound(Option<Backend>),
 }
 
@@ -70,6 +73,8 @@ pub struct LinkRank {
     pub timers: BTreeSet<Timer>,
     /// The attempts whose Locate has no answer yet.
     pub locating: BTreeSet<Attempt>,
+    /// What back ends have yet to answer.
+    pub answers: BTreeMap<LinkId, HandshakeEvent>,
 }
 
 impl LinkRank {
@@ -83,7 +88,8 @@ impl LinkRank {
             Member { address: address(rank as u16).to_string(), layout }
         };
         let mut config = Config::default();
-        config.backends = vec![Backend::Shm, Backend::Tcp];
+        config.backends =
+            vec![if scenario.fabric { Backend::Ucx } else { Backend::Shm }, Backend::Tcp];
         let differs = scenario.other_model && side == Side::Ctx && rank + 1 == size;
         config.model = Some(if differs { "other" } else { "same" }.into());
         if scenario.full == Some(side) {
@@ -100,8 +106,18 @@ impl LinkRank {
         let independent = size > 1;
         let config =
             CoreConfig { rank_id, independent, max_requests, max_parked, max_holds, history };
-        let (ends, flows, timers, locating) = Default::default();
-        Self { side, max_peers, requests: Core::new(config), links, ends, flows, timers, locating }
+        let (ends, flows, timers, locating, answers) = Default::default();
+        Self {
+            side,
+            max_peers,
+            requests: Core::new(config),
+            links,
+            ends,
+            flows,
+            timers,
+            locating,
+            answers,
+        }
     }
 }
 
@@ -284,27 +300,39 @@ impl<'a> RankTurn<'a> {
             LinkOutput::Prepare(link, backend) => {
                 end(self.rank, link)?;
                 let terms = self.set_up(link, LinkEnd::Prepared(backend)).map(|()| terms());
-                return Ok(Some(LinkInput::Handshake(link, HandshakeEvent::Prepared(terms))));
+                return Ok(self.answer(link, HandshakeEvent::Prepared(terms)));
             }
             LinkOutput::Attach { link, .. } => {
                 let LinkEnd::Prepared(backend) = end(self.rank, link)? else {
                     return Err(LinkProperty::Orderly);
                 };
                 let attached = self.set_up(link, LinkEnd::Attached(backend));
-                let streamed = attached.map(|()| is_streamed(Some(backend)));
-                return Ok(Some(LinkInput::Handshake(link, HandshakeEvent::Attached(streamed))));
+                let event = match attached {
+                    Ok(()) if backend == Backend::Ucx => HandshakeEvent::Unproven(terms()),
+                    _ => HandshakeEvent::Attached(attached.map(|()| is_streamed(Some(backend)))),
+                };
+                return Ok(self.answer(link, event));
             }
-            LinkOutput::Prove(_) => return Err(LinkProperty::Orderly),
+            LinkOutput::Prove(link) => {
+                let LinkEnd::Attached(backend @ Backend::Ucx) = end(self.rank, link)? else {
+                    return Err(LinkProperty::Orderly);
+                };
+                let proved = HandshakeEvent::Proved(self.set_up(link, LinkEnd::Proved(backend)));
+                let checks = self.rank.side == Side::Gen;
+                return Ok(if checks { self.answer(link, proved) } else { None });
+            }
             LinkOutput::Open { link, binding, .. } => {
                 let backend = match (end(self.rank, link)?, binding.routes.is_empty()) {
                     (LinkEnd::Bare, true) => None,
-                    (LinkEnd::Attached(backend), false) => Some(backend),
+                    (LinkEnd::Attached(Backend::Ucx), _) => return Err(LinkProperty::BestPath),
+                    (LinkEnd::Attached(backend) | LinkEnd::Proved(backend), false) => Some(backend),
                     _ => return Err(LinkProperty::SameBackend),
                 };
                 self.rank.ends.insert(link, LinkEnd::Bound(backend));
                 RankEvent::Opened(link, backend)
             }
             LinkOutput::Close(link, closure) => {
+                self.rank.answers.remove(&link);
                 let was_open = self.rank.ends.remove(&link).is_some();
                 self.require(
                     was_open && closure.error.cause() != Cause::Protocol,
@@ -328,11 +356,26 @@ impl<'a> RankTurn<'a> {
         Ok(None)
     }
 
+    fn answer(&mut self, link: LinkId, event: HandshakeEvent) -> Option<LinkInput> {
+        if !self.scenario.fabric {
+            return Some(LinkInput::Handshake(link, event));
+        }
+        let earlier = self.rank.answers.insert(link, event);
+        self.require(earlier.is_none(), LinkProperty::Orderly);
+        None
+    }
+
+    pub fn hear_answer(&mut self, link: LinkId) {
+        if let Some(event) = self.rank.answers.remove(&link) {
+            self.link(LinkInput::Handshake(link, event));
+        }
+    }
+
     /// Takes a back end one step further, if its condition allows.
     fn set_up(&mut self, link: LinkId, step: LinkEnd) -> Result<(), Error> {
         use Condition::*;
-        let shm = matches!(step, LinkEnd::Prepared(Backend::Shm) | LinkEnd::Attached(Backend::Shm));
-        let condition = &mut self.conditions[usize::from(!shm)];
+        let tcp = matches!(step, LinkEnd::Prepared(Backend::Tcp) | LinkEnd::Attached(Backend::Tcp));
+        let condition = &mut self.conditions[usize::from(tcp)];
         let fails = match (*condition, self.rank.side, step) {
             (GenCannotPrepare, Side::Gen, LinkEnd::Prepared(_))
             | (CtxCannotPrepare, Side::Ctx, LinkEnd::Prepared(_))
@@ -342,10 +385,16 @@ impl<'a> RankTurn<'a> {
                 *condition = Works;
                 true
             }
+            (PathFails(times), Side::Gen, LinkEnd::Proved(_)) => {
+                *condition = if times > 1 { PathFails(times - 1) } else { Works };
+                true
+            }
             _ => false,
         };
         self.rank.ends.insert(link, if fails { LinkEnd::Bare } else { step });
-        if fails { Err(Error::new(Cause::Unavailable, "no")) } else { Ok(()) }
+        let proves = matches!(step, LinkEnd::Proved(_));
+        let cause = if proves { Cause::Unreachable } else { Cause::Unavailable };
+        if fails { Err(Error::new(cause, "no")) } else { Ok(()) }
     }
 }
 

@@ -39,9 +39,11 @@ pub(super) enum Condition {
     CtxCannotAttach,
     GenCannotAttach,
     GenCannotAttachOnce,
+    /// So many proofs fail, and then it works.
+    PathFails(u8),
 }
 
-/// The conditions of `shm` and of `tcp`, which gen tries in that order.
+/// The conditions of `shm` or `ucx`, and of `tcp`, which gen tries in that order.
 pub(super) type Conditions = [Condition; 2];
 
 /// One link model.
@@ -71,6 +73,8 @@ pub struct LinkScenario {
     pub(super) full: Option<Side>,
     /// The wire version of every link.
     pub(super) version: u16,
+    /// `ucx` stands in for `shm`, `tcp` always works, and back ends answer at any later moment.
+    pub(super) fabric: bool,
     /// Each back end is in any one of these.
     pub(super) conditions: &'static [Condition],
     pub(super) faults: &'static [LinkFault],
@@ -80,7 +84,8 @@ pub struct LinkScenario {
 impl LinkScenario {
     pub(super) fn conditions(&self) -> impl Iterator<Item = Conditions> {
         let each = self.conditions;
-        each.iter().flat_map(move |&shm| each.iter().map(move |&tcp| [shm, tcp]))
+        let of_tcp = if self.fabric { &[Condition::Works] } else { each };
+        each.iter().flat_map(move |&first| of_tcp.iter().map(move |&tcp| [first, tcp]))
     }
 
     /// The requests that ctx sends.

@@ -72,6 +72,10 @@ impl LinkWorld {
                 return Vec::new();
             }
             GenReads(link) => read(link, self.wire(link).to_gen.frames.pop_front()),
+            Answer { rank, link } => {
+                let events = self.run(scenario, rank, |turn| turn.hear_answer(link));
+                return if rank == GEN { events } else { Vec::new() };
+            }
             Tick { rank: GEN } => LinkInput::Tick,
             Tick { rank } => {
                 self.ticked = true;

@@ -2,7 +2,7 @@
 
 use kvferry::internals::proto::{CtxTeam, ToCtx};
 use kvferry::internals::wire::Frame;
-use kvferry::{Cause, Side};
+use kvferry::{Backend, Cause, Side};
 
 use super::{GEN, LinkAction, LinkWorld};
 use crate::links::network::Target;
@@ -105,6 +105,11 @@ impl LinkWorld {
                     self.require(!self.must_complete, LinkProperty::Completes);
                     self.note(*cause == Cause::Incompatible, LinkCase::Incompatible);
                 }
+                RankEvent::Opened(link, backend) if scenario.fabric => {
+                    let is_later = self.must_complete && *link > 1;
+                    self.note(*backend == Some(Backend::Tcp), LinkCase::Detoured);
+                    self.note(*backend == Some(Backend::Ucx) && is_later, LinkCase::Healed);
+                }
                 RankEvent::Send(..) | RankEvent::Opened(..) | RankEvent::Broke(_) => {}
             }
         }
@@ -182,6 +187,8 @@ impl LinkWorld {
         if self.next_timer().is_some() {
             return;
         }
+        let detours = decode.ends.values().any(|end| *end == LinkEnd::Bound(Some(Backend::Tcp)));
+        self.require(!(scenario.fabric && detours), LinkProperty::BestPath);
         // Either the whole team is linked, or nothing is.
         let linked = !decode.ends.is_empty();
         let expires =

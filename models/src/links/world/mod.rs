@@ -58,6 +58,11 @@ pub enum LinkAction {
     /// The next frame arrives, or the end of the stream.
     CtxReads(LinkId),
     GenReads(LinkId),
+    /// A back end ends a step of its set-up.
+    Answer {
+        rank: usize,
+        link: LinkId,
+    },
     Tick {
         rank: usize,
     },
@@ -150,6 +155,9 @@ impl LinkWorld {
             }
         }
         actions.extend(self.network.lookups.keys().map(|&lookup| LinkAction::Resolve(lookup)));
+        for (rank, it) in self.ranks.iter().enumerate() {
+            actions.extend(it.answers.keys().map(|&link| LinkAction::Answer { rank, link }));
+        }
         for (&link, wire) in &self.network.wires {
             if wire.callee.is_none() {
                 actions.push(LinkAction::Connect(link));
