@@ -180,7 +180,7 @@ pub const MODELS: &[LinkScenario] = &[
     },
     LinkScenario {
         name: "link-paths",
-        states: 1,
+        states: 299_944,
         reaches: &[Completed, Detoured, Healed, EarlyDecline],
         fabric: true,
         conditions: &[Works, PathFails(2)],
