@@ -106,8 +106,10 @@ def test_a_room_serves_one_request(pair):
 
 def test_prompts_of_two_lengths_are_refused(pair):
     room = pair.prefill.room()
-    for reply in [pair.prefill.post(prompt(40), **room), pair.decode.post(prompt(39), **room)]:
-        assert "ctx has 40, gen has 39" in failure(reply)
+    sent, received = pair.prefill.post(prompt(40), **room), pair.decode.post(prompt(39), **room)
+    assert "ctx has 40, gen has 39" in failure(sent)
+    # A rank that asks after the refusal finds that its send has ended.
+    assert re.search("ctx has 40, gen has 39|stale_ticket", failure(received))
 
 
 def test_a_room_out_of_range_is_refused(pair):

@@ -130,9 +130,6 @@ class Scheduler:
         tokens = load.cached_tokens + loaded_tokens
         tables = self._tables.to_receive(blocks, tokens)
         self._tables.keep_uncached(manager, name, tokens)
-        if not self._orders.receives:
-            # No receive goes before this one that could end its send, so it needs no hold.
-            self._orders.holds.pop(load.id, None)
         self._orders.receives.append(Receive(name, load.id, load.ticket, tokens, tables))
 
     def reported(self, output: KVConnectorOutput) -> None:
