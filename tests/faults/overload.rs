@@ -130,13 +130,24 @@ fn the_longest_prompt_moves_at_one_token_a_block() {
     assert_eq!(decode.pool().dump(0).unwrap(), [BLANK]);
 }
 
-/// No timeout frees the stalled peers' chunks, so the live request ends only by spare memory.
 #[test]
 fn stalled_peers_leave_staging_memory_for_a_live_one() {
+    serve_past_stalled_peers(Storage::Host);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_stalled_peers_leave_staging_memory_for_a_live_one() {
+    serve_past_stalled_peers(Storage::Cuda);
+}
+
+/// No timeout frees the stalled peers' chunks, so the live request ends only by spare memory.
+fn serve_past_stalled_peers(storage: Storage) {
     const TOKENS: u32 = 1 << 16;
     // Scattered blocks of 128 bytes must be packed.
     let spec = spec(&Geometry::attention(1, 1, 64, Element::Bf16), Backend::Tcp)
         .paging(Paging::new(TOKENS + FEW, 1))
+        .storage(storage)
         .with(|config| (config.peer_timeout, config.staging_bytes) = (NEVER, 64 << 20));
     let (ctx, decode) = (spec.start(), spec.start());
     let blocks = ctx[0].prefill(0, TOKENS);

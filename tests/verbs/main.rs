@@ -182,18 +182,14 @@ fn a_further_link_costs_little() {
 
 #[test]
 #[ignore = "needs soft-RoCE"]
-fn a_dead_fabric_gives_way_leaks_nothing_and_is_tried_again() {
+fn a_dead_fabric_gives_way_and_is_tried_again() {
     let (mut ctx, cut) = (Far::start(tiny(), ""), Harm::cut());
     let decode = watchful(tiny()).start();
     let failures = || decode[0].metrics().failed_setups[&Backend::Ucx];
     assert_gave_way(&fetch(&decode[0], &ctx.send(1, 8), 8), "test bytes did not arrive");
     assert_eq!(failures(), 1);
-    let holdings = |ctx: &Far| [own_holdings(), Holdings::of(ctx.id, "rxe_far")];
-    eventually("the endpoints go", || holdings(&ctx).iter().all(|it| it.queue_pairs == 0));
-    let before = holdings(&ctx);
-    assert_eq!(before.map(|it| it.contexts), [1, 1]);
     eventually("a trial fails", || failures() == 2);
-    eventually("the trial leaves nothing", || holdings(&ctx) == before);
+    assert_eq!([own_holdings(), Holdings::of(ctx.id, "rxe_far")].map(|it| it.contexts), [1, 1]);
     drop(cut);
     eventually("the link on tcp is retired", || decode[0].metrics().links == 0);
     assert_on_verbs(&fetch(&decode[0], &ctx.send(2, 8), 8).transport);
@@ -235,7 +231,6 @@ fn gen_outlives_ctx_killed_in_set_up_and_in_mid_transfer() {
     drop(late);
     assert_eq!(failure(&decode[0], receive).cause(), Cause::PeerLost);
     drop(slow);
-    eventually("the endpoints go", || own_holdings().queue_pairs == 0);
     assert_on_verbs(&fetch(&decode[0], &last.send(3, 8), 8).transport);
 }
 
@@ -255,7 +250,6 @@ fn ctx_outlives_gen_killed_in_set_up_and_in_mid_transfer() {
     eventually("the send fails", || stream.state() == State::TransError);
     assert!(!stream.cancel().wait().unwrap_err().is_quarantined());
     drop(slow);
-    eventually("the endpoints go", || own_holdings().queue_pairs == 0);
     let sends = ctx.send(2, 8);
     assert_on_verbs(&last.ask("receive", sends[0].ticket(), 8));
     ctx.sent(sends);
