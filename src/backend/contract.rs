@@ -95,10 +95,7 @@ pub trait Carrier {
     fn poll(&mut self, events: &mut Vec<CarrierEvent>);
 
     /// Asks it to wake `link` whenever it gains an event other than in a call of the driver's.
-    /// One that returns false is polled in every turn.
-    fn wake_with(&mut self, _link: std::task::Waker) -> bool {
-        false
-    }
+    fn wake_with(&mut self, link: std::task::Waker);
 }
 
 /// A carrier's way to its peer, where the link's heartbeats say nothing of it.

@@ -188,21 +188,15 @@ impl SharedState {
                     let at = Instant::now() + self.length(timer);
                     self.commands.push(DriverCommand::Arm(timer, at));
                 }
-                // The timer may still run for the asks. The transfer's starts with the last of them.
+                // This send's timer does not time the transfer yet. It starts again with the last
+                // ask, or when the last hold goes.
                 Output::Open(flow, spec)
                     if let Some(send) = self.tracking.get(&flow.attempt)
-                        && send.ask_timeout.is_some() =>
+                        && (send.ask_timeout.is_some() || self.core().is_held(flow.attempt)) =>
                 {
                     let known = !self.core().awaits_askers(flow.attempt);
                     let deadline = known.then(|| Instant::now() + send.timeout);
                     self.commands.push(DriverCommand::OpenUntil(flow, spec, deadline));
-                }
-                // A held send's timer has no effect, and starts again when the last hold goes. Its
-                // flow is judged by that time.
-                Output::Open(flow, spec) if self.core().is_held(flow.attempt) => {
-                    let timer = Timer::Deadline(flow.attempt);
-                    let rearm = DriverCommand::Arm(timer, Instant::now() + self.length(timer));
-                    self.commands.extend([rearm, DriverCommand::Core(Output::Open(flow, spec))]);
                 }
                 other => self.commands.push(DriverCommand::Core(other)),
             }

@@ -101,11 +101,6 @@ impl Connection {
         std::mem::take(&mut self.0.borrow_mut().outbound.progress)
     }
 
-    /// The wire version, once the greeting has ended.
-    pub fn version(&self) -> Option<u16> {
-        self.0.borrow().outbound.version
-    }
-
     /// Lets in frames of up to this size, which the peer's layout calls for.
     pub fn allow_frames(&self, bytes: usize) {
         self.0.borrow_mut().inbound.frame_limit = bytes;
@@ -172,9 +167,7 @@ impl Carrier for Connection {
     }
 
     /// Its events come of reads and writes, which wake the link already.
-    fn wake_with(&mut self, _: std::task::Waker) -> bool {
-        true
-    }
+    fn wake_with(&mut self, _: std::task::Waker) {}
 }
 
 fn dropped(job: JobId) -> CarrierEvent {

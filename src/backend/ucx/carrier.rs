@@ -108,9 +108,8 @@ impl Carrier for UcxCarrier {
         events.append(&mut self.mailbox.open().events);
     }
 
-    fn wake_with(&mut self, link: Waker) -> bool {
+    fn wake_with(&mut self, link: Waker) {
         self.mailbox.open().reader = Some(link);
-        true
     }
 }
 

@@ -104,7 +104,7 @@ impl Links {
         let id = flow.link.id;
         self.mover.open(flow, spec, deadline);
         if let Some(deadline) = deadline.filter(|_| self.mover.is_mapped_by_peer(id))
-            && self.peers.get(&id).is_some_and(|peer| peer.connection.version() > Some(1))
+            && self.peers.get(&id).is_some_and(|peer| peer.version > 1)
         {
             let left = deadline.saturating_duration_since(Instant::now()).as_millis();
             let millis = left.try_into().unwrap_or(u32::MAX);

@@ -26,7 +26,8 @@ pub struct Peer {
     address: SocketAddr,
     /// Until it is complete.
     greeting: Option<Box<Greeting>>,
-    version: u16,
+    /// The wire version, or 0 until then.
+    pub version: u16,
     /// Ticks since the connection was made, and since bytes last came.
     age: u32,
     silence: u32,

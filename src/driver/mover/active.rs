@@ -1,8 +1,10 @@
 //! The links that may have work, so that a turn costs nothing for the others.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::task::{Wake, Waker};
+
+use crate::backend::lock;
 
 /// A link that is woken takes part in the rest of this turn and in all of the next.
 #[derive(Default)]
@@ -22,19 +24,13 @@ impl Wake for LinkWaker {
     }
 
     fn wake_by_ref(self: &Arc<Self>) {
-        self.1.lock().unwrap_or_else(PoisonError::into_inner).push(self.0);
+        lock(&self.1).push(self.0);
     }
 }
 
 impl ActiveLinks {
     pub fn wake(&mut self, link: u64) {
-        let last = self.links.entry(link).or_default();
-        *last = self.turn.max(*last);
-    }
-
-    /// Keeps a link in every turn, until it is removed.
-    pub fn pin(&mut self, link: u64) {
-        self.links.insert(link, u64::MAX);
+        self.links.insert(link, self.turn);
     }
 
     pub fn remove(&mut self, link: u64) {
@@ -47,9 +43,7 @@ impl ActiveLinks {
     }
 
     pub fn collect_signals(&mut self) {
-        let mut signalled = self.signalled.lock().unwrap_or_else(PoisonError::into_inner);
-        let links = std::mem::take(&mut *signalled);
-        drop(signalled);
+        let links = std::mem::take(&mut *lock(&self.signalled));
         links.into_iter().for_each(|link| self.wake(link));
     }
 

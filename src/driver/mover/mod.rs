@@ -63,9 +63,7 @@ impl Mover {
 
     pub fn add(&mut self, mut channel: Channel) {
         let link = channel.link().id;
-        if !channel.wake_with(self.active.waker(link)) {
-            self.active.pin(link);
-        }
+        channel.wake_with(self.active.waker(link));
         self.active.wake(link);
         self.channels.insert(link, channel);
     }

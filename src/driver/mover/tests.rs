@@ -21,6 +21,8 @@ struct Wedged {
 }
 
 impl Carrier for Wedged {
+    fn wake_with(&mut self, _: std::task::Waker) {}
+
     fn describe(&self) -> String {
         "a dead path".into()
     }

@@ -87,9 +87,10 @@ impl Channel {
         if self.link.streamed { self.link.id } else { COPIER_LANE }
     }
 
-    /// Returns false if its carrier cannot wake it, and so must be polled in every turn.
-    pub fn wake_with(&mut self, waker: Waker) -> bool {
-        carrier(&mut self.transport).is_none_or(|carrier| carrier.wake_with(waker))
+    pub fn wake_with(&mut self, waker: Waker) {
+        if let Some(carrier) = carrier(&mut self.transport) {
+            carrier.wake_with(waker);
+        }
     }
 
     pub fn has_flows(&self) -> bool {
