@@ -14,7 +14,8 @@ from collections import defaultdict
 from statistics import median
 
 from pairs import SETUPS, Pair, tokens
-from rig.servers import Fleet, Server
+from rig.servers import Server
+from services import Fleet
 
 FLAGS = f"--max-model-len 4096 --kv-cache-memory-bytes {256 << 20}"
 PROMPTS, DECODED = 3, 12

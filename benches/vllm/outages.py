@@ -15,7 +15,8 @@ from itertools import product
 import requests
 
 from pairs import SETUPS, Pair, tokens
-from rig.servers import Fleet, Server, until
+from rig.servers import Server, until
+from services import Fleet
 
 CLIENTS, SEATS, PROMPT, DECODED = 8, 2, 256, 32
 LONGEST_OUTAGE = 60

@@ -4,7 +4,8 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rig.servers import Fleet, Server, forks, free_port
+from rig.servers import Server, free_port
+from services import Fleet, forks
 
 forks.set_forkserver_preload(["nixl_first", "rig.launcher"])
 

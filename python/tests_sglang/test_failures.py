@@ -5,7 +5,8 @@ import re
 import pytest
 
 from rig.pairs import Pair, failure, prompt
-from rig.servers import Fleet, Server, free_port, until
+from rig.servers import Server, free_port, until
+from services import Fleet
 
 CHUNK = 32
 

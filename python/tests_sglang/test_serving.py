@@ -3,7 +3,8 @@
 import pytest
 
 from rig.pairs import Pair, prompt
-from rig.servers import Fleet, Router, until
+from rig.servers import Router, until
+from services import Fleet
 
 LENGTHS = (1, 16, 33, 150)
 

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import pytest
 import requests
 
-from rig.servers import Fleet, Router, Server, kvferry, until
+from rig.servers import Router, Server, kvferry, until
+from services import Fleet
 
 DEADLINE = 10
 SECRET = dict(KVFERRY_SECRET="0123456789abcdef")

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import pytest
 
-from rig.servers import Fleet, Router, Server, kvferry, until
+from rig.servers import Router, Server, kvferry, until
+from services import Fleet
 
 WINDOW = 32
 ONE_LINE = dict(

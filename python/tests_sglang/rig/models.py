@@ -1,8 +1,6 @@
 """Small random models, one for each kind of cache. Token n is the word `wn`."""
 
-import torch
-import transformers
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tiny_models import save_random
 
 VOCABULARY = 512
 
@@ -63,9 +61,4 @@ _KINDS = dict(
 
 def save(kind, folder, seed=0):
     family, changes = _KINDS[kind]
-    torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(family, **_COMMON | changes)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    words = Tokenizer(models.WordLevel({f"w{it}": it for it in range(VOCABULARY)}, "w0"))
-    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    save_random(family, _COMMON | changes, folder, seed)

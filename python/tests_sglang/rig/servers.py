@@ -3,38 +3,28 @@
 import contextlib
 import json
 import math
-import multiprocessing
-import os
-import pkgutil
 import random
 import re
 import shutil
-import signal
 import socket
 import sys
-import threading
-import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import requests
 
+import services
+
 PATIENCE = 120
 
-_forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(["rig.launcher"])
 _clients = ThreadPoolExecutor(64)
 # Below the ephemeral range, since SGLang takes further ports at fixed distances from some.
 _ports = iter(range(random.randrange(10_000, 20_000, 20), 32_000, 20))
 
 
 def until(condition, what):
-    deadline = time.monotonic() + PATIENCE
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting until {what}"
-        time.sleep(0.05)
-    return value
+    return services.until(condition, what, PATIENCE)
 
 
 def free_port():
@@ -43,58 +33,15 @@ def free_port():
             return port
 
 
-def _call(function, *arguments):
-    pkgutil.resolve_name(function)(*arguments)
+class Service(services.Service):
+    """It generates."""
 
-
-def _die_with_parent():
-    multiprocessing.parent_process().join()
-    os.killpg(0, signal.SIGKILL)
-
-
-def _call_logged(log, environment, *call):
-    os.setpgid(0, 0)
-    threading.Thread(target=_die_with_parent, daemon=True).start()
-    store = f"file://{log}.{uuid.uuid4().hex}"
-    os.environ.update(environment, SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE=store)
-    file = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
-    os.dup2(file, 1)
-    os.dup2(file, 2)
-    _call(*call)
-
-
-class Service:
-    """A group of processes that generates. It starts at once; `ready` waits for it."""
-
-    health = "/health"
-
-    def __init__(self, log, port, environment, *call):
-        self.url, self.log = f"http://127.0.0.1:{port}", Path(log)
-        self._terms = (log, environment, *call)
-        self.start()
+    patience = PATIENCE
 
     def start(self):
-        self.process = _forks.Process(target=_call_logged, args=self._terms)
-        self.process.start()
-
-    def ready(self):
-        def is_healthy():
-            assert self.process.is_alive(), self.log.read_text()[-6000:]
-            with contextlib.suppress(requests.RequestException):
-                return requests.get(self.url + self.health, timeout=PATIENCE).ok
-
-        until(is_healthy, f"{self.log.stem} is up")
-        return self
-
-    def signal(self, number):
-        os.killpg(self.process.pid, number)
-
-    def kill(self):
-        if self.process.is_alive():
-            self.process.kill()
-        with contextlib.suppress(ProcessLookupError):
-            self.signal(signal.SIGKILL)
-        self.process.join()
+        store = f"file://{self.log}.{uuid.uuid4().hex}"
+        self.environment["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = store
+        super().start()
 
     def call(self, path, **body):
         reply = requests.post(self.url + path, json=body, timeout=PATIENCE)
@@ -188,25 +135,3 @@ class Router(Service):
             --worker-startup-check-interval 1
         """.split()
         super().__init__(log, port, {}, "subprocess:run", [sys.executable, *arguments])
-
-
-class Fleet(contextlib.ExitStack):
-    """Starts services with their logs in one folder, and kills them at the end."""
-
-    def __init__(self, folder):
-        super().__init__()
-        self.folder = Path(folder)
-
-    def model(self, kind, seed=0):
-        folder = self.folder / f"{kind}-{seed}"
-        if not folder.exists():
-            process = _forks.Process(target=_call, args=("rig.models:save", kind, folder, seed))
-            process.start()
-            process.join()
-            assert process.exitcode == 0
-        return folder
-
-    def start(self, kind, name, *arguments, **more):
-        service = kind(self.folder / f"{name}.log", *arguments, **more)
-        self.callback(service.kill)
-        return service

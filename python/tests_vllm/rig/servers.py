@@ -1,64 +1,25 @@
 """Real vLLM servers and vllm-router, on loopback."""
 
-import contextlib
 import json
-import multiprocessing
-import os
-import pkgutil
-import signal
 import socket
 import sys
-import threading
-import time
 from pathlib import Path
 
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
-PATIENCE = 300
+import services
 
-forks = multiprocessing.get_context("forkserver")
-forks.set_forkserver_preload(["rig.launcher"])
+PATIENCE = 300
 
 
 def until(condition, what):
-    deadline = time.monotonic() + PATIENCE
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting until {what}"
-        time.sleep(0.05)
-    return value
+    return services.until(condition, what, PATIENCE)
 
 
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
-
-
-def _call(function, *arguments):
-    pkgutil.resolve_name(function)(*arguments)
-
-
-def _die_with_parent():
-    multiprocessing.parent_process().join()
-    os.killpg(0, signal.SIGKILL)
-
-
-def _call_logged(log, environment, function, *arguments):
-    os.setsid()
-    threading.Thread(target=_die_with_parent, daemon=True).start()
-    os.environ.update(environment)
-    file = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
-    os.dup2(file, 1)
-    os.dup2(file, 2)
-    _call(function, *arguments)
-
-
-def save_model(kind, folder, seed=0):
-    process = forks.Process(target=_call, args=("rig.models:save", kind, folder, seed))
-    process.start()
-    process.join()
-    assert process.exitcode == 0
-    return Path(folder)
 
 
 def kvferry(role, policy="fail", **settings):
@@ -72,36 +33,10 @@ def kvferry(role, policy="fail", **settings):
     )
 
 
-class Service:
-    """A group of processes that serves completions. It starts at once; `ready` waits for it."""
+class Service(services.Service):
+    """It serves completions."""
 
-    def __init__(self, log, port, environment, *call):
-        self.url, self.log = f"http://127.0.0.1:{port}", Path(log)
-        self._terms = (log, environment, *call)
-        self.start()
-
-    def start(self):
-        self._process = forks.Process(target=_call_logged, args=self._terms)
-        self._process.start()
-
-    def is_healthy(self):
-        assert self._process.is_alive(), self.log.read_text()[-6000:]
-        with contextlib.suppress(requests.RequestException):
-            return requests.get(self.url + "/health", timeout=PATIENCE).ok
-
-    def ready(self):
-        until(self.is_healthy, f"{self.log.stem} is up")
-        return self
-
-    def signal(self, number):
-        os.killpg(self._process.pid, number)
-
-    def kill(self):
-        if self._process.is_alive():
-            self._process.kill()
-        with contextlib.suppress(ProcessLookupError):
-            self.signal(signal.SIGKILL)
-        self._process.join()
+    patience = PATIENCE
 
     def post(self, prompt, tokens=12, params=None, timeout=PATIENCE, rank=None, **more):
         body = dict(
@@ -163,20 +98,3 @@ class Router(Service):
             --prometheus-port {free_port()} --worker-startup-check-interval 1 {flags}
         """.split()
         super().__init__(log, port, {}, "subprocess:run", [program, *arguments])
-
-
-class Fleet(contextlib.ExitStack):
-    """Starts services with their logs in one folder, and kills them at the end."""
-
-    def __init__(self, folder):
-        super().__init__()
-        self.folder = Path(folder)
-
-    def model(self, kind, seed=0):
-        folder = self.folder / f"{kind}-{seed}"
-        return folder if folder.exists() else save_model(kind, folder, seed)
-
-    def start(self, kind, name, *arguments, **more):
-        service = kind(self.folder / f"{name}.log", *arguments, **more)
-        self.callback(service.kill)
-        return service
