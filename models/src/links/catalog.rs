@@ -161,6 +161,15 @@ pub const MODELS: &[LinkScenario] = &[
         ..PAIR
     },
     LinkScenario {
+        name: "link-any-of",
+        states: 267_806,
+        reaches: &[Completed, Reaped],
+        calls: &[ReceiveAtBoth(1), Receive(2)],
+        expiring: Some(Gen),
+        faults: &[Break, Cancel],
+        ..PAIR
+    },
+    LinkScenario {
         name: "link-full-gen",
         states: 10_586,
         reaches: &[Redialled, Refused],

@@ -178,6 +178,16 @@ pub const FAULTS: &[Seeded] = &[
         edits: &[["link/teams/mod.rs", "self.users.retire(team, links);", "if !$on { $old }"]],
     },
     Seeded {
+        name: "second-team-needed-for-ever",
+        model: "link-any-of",
+        breaks: NoLeak.name(),
+        edits: &[[
+            "link/teams/idle.rs",
+            "for number in 0.. {",
+            "$old if $on && number > 0 { break; }",
+        ]],
+    },
+    Seeded {
         name: "incompatible-for-ever",
         model: "link-proposals",
         breaks: NoLeak.name(),

@@ -152,11 +152,17 @@ impl<'a> RankTurn<'a> {
     }
 
     pub fn call(&mut self, call: GenCall) {
-        let elsewhere = matches!(call, GenCall::ReceiveElsewhere(_));
-        let to = if elsewhere { ELSEWHERE } else { address(0) };
-        let ticket = |id| Ticket::new(&to.to_string(), id);
+        let places: &[_] = match call {
+            GenCall::ReceiveElsewhere(_) => &[ELSEWHERE],
+            GenCall::ReceiveAtBoth(_) => &[address(0), ELSEWHERE],
+            _ => &[address(0)],
+        };
+        let ticket = |id| {
+            let each = places.iter().map(|place| Ticket::new(&place.to_string(), id));
+            Ticket::any_of(each).expect("the addresses differ")
+        };
         match call {
-            GenCall::Receive(id) | GenCall::ReceiveElsewhere(id) => {
+            GenCall::Receive(id) | GenCall::ReceiveElsewhere(id) | GenCall::ReceiveAtBoth(id) => {
                 let want = Want { tokens: 1, ranges: vec![Vec::from_iter(Some(0..1))] };
                 let tables = Arc::new(vec![vec![Some(0)]]);
                 let attempt = self.submit(Submission::receive(ticket(id), want.into(), tables));

@@ -14,6 +14,8 @@ pub(super) enum GenCall {
     Hold(RequestId),
     /// A receive at a second address of ctx's first rank, which gen takes for another team.
     ReceiveElsewhere(RequestId),
+    /// A receive whose ticket names both addresses. It locates each, and fails as they are one team.
+    ReceiveAtBoth(RequestId),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -91,8 +93,14 @@ impl LinkScenario {
     /// The requests that ctx sends.
     pub(super) fn ids(&self) -> std::ops::RangeInclusive<RequestId> {
         use GenCall::*;
-        let id = |&(Receive(id) | ReceiveElsewhere(id) | Decline(id) | Hold(id)): &GenCall| id;
+        let id = |&(Receive(id) | ReceiveElsewhere(id) | ReceiveAtBoth(id) | Decline(id)
+                  | Hold(id)): &GenCall| id;
         1..=self.calls.iter().map(id).max().unwrap_or(0)
+    }
+
+    /// Whether some receive fails even where nothing goes wrong.
+    pub(super) fn must_fail(&self) -> bool {
+        self.other_model || self.calls.iter().any(|call| matches!(call, GenCall::ReceiveAtBoth(_)))
     }
 
     /// Whether gen declines a request and then receives it after all. Ctx submits such a send only

@@ -287,6 +287,18 @@ fn a_link_expires_after_whole_idle_ticks_on_either_side() {
 }
 
 #[test]
+fn a_receive_that_asked_several_teams_lets_go_of_them_all() {
+    let mut decode = Rank::new(|config| config.idle_timeout = config.peer_timeout);
+    for team in ["a:1", "b:1", "c:1"] {
+        decode.link_to(team, 1, 2);
+    }
+    assert_eq!(decode.tick_until_output(), None);
+    decode.end(1, false);
+    decode.tick_until_output();
+    assert!(decode.0.is_empty());
+}
+
+#[test]
 fn a_version_1_link_stays_while_ctx_may_keep_its_decline() {
     for declines in [false, true] {
         let mut decode = Rank::new(|config| {

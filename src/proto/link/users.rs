@@ -16,47 +16,54 @@ struct Retired {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) struct Users {
-    teams: BTreeMap<Attempt, Arc<str>>,
-    by_team: BTreeMap<Arc<str>, BTreeSet<Attempt>>,
+    /// Each attempt's teams, numbered from 0. A receive has several if its ticket names several.
+    needs: BTreeMap<(Attempt, usize), Arc<str>>,
+    /// How many users each team has, if any.
+    counts: BTreeMap<Arc<str>, usize>,
     retired: Vec<Retired>,
 }
 
 impl Users {
     pub fn is_empty(&self) -> bool {
-        self.teams.is_empty()
+        self.needs.is_empty()
     }
 
     pub fn need(&self, team: &str) -> bool {
-        self.by_team.contains_key(team)
+        self.counts.contains_key(team)
     }
 
     pub fn add(&mut self, attempt: Attempt, team: &Arc<str>) {
-        self.teams.insert(attempt, team.clone());
-        self.by_team.entry(team.clone()).or_default().insert(attempt);
+        let earlier = (0..).take_while(|&it| self.needs.contains_key(&(attempt, it))).count();
+        self.needs.insert((attempt, earlier), team.clone());
+        *self.counts.entry(team.clone()).or_default() += 1;
     }
 
-    /// Returns the team that the attempt needed, if it came that far.
-    pub fn remove(
+    /// Takes an ended attempt's team of this number, if it had so many.
+    pub fn take_team(&mut self, attempt: Attempt, number: usize) -> Option<Arc<str>> {
+        let team = self.needs.remove(&(attempt, number))?;
+        let count = self.counts.get_mut(&team)?;
+        *count -= 1;
+        if *count == 0 {
+            self.counts.remove(&team);
+        }
+        Some(team)
+    }
+
+    /// Closes the retired links whose last user this attempt was.
+    pub fn leave_retired(
         &mut self,
         attempt: Attempt,
         connections: &mut Connections,
         out: &mut LinkOutputs,
-    ) -> Option<Arc<str>> {
-        let team = self.teams.remove(&attempt)?;
-        let others = self.by_team.get_mut(&team)?;
-        others.remove(&attempt);
-        if others.is_empty() {
-            self.by_team.remove(&team);
-        }
+    ) {
         let was_last = |it: &mut Retired| it.users.remove(&attempt) && it.users.is_empty();
         let spent = self.retired.extract_if(.., was_last).flat_map(|it| it.links);
         spent.for_each(|link| connections.close_unneeded(link, out));
-        Some(team)
     }
 
     /// Keeps a team's links open until its present users have ended (R39).
     pub fn retire(&mut self, team: &str, links: Vec<LinkId>) {
-        let users = self.by_team.get(team).cloned();
-        self.retired.extend(users.map(|users| Retired { links, users }));
+        let users = self.needs.iter().filter(|(_, it)| ***it == *team).map(|(key, _)| key.0);
+        self.retired.push(Retired { links, users: users.collect() });
     }
 }

@@ -177,7 +177,10 @@ impl LinkWorld {
         let receiving = decode.requests.open_requests().len() > 0;
         self.require(!(self.must_complete && receiving), LinkProperty::Completes);
         let still_sent = |call: &GenCall| match *call {
-            GenCall::Receive(id) | GenCall::ReceiveElsewhere(id) | GenCall::Decline(id) => {
+            GenCall::Receive(id)
+            | GenCall::ReceiveElsewhere(id)
+            | GenCall::ReceiveAtBoth(id)
+            | GenCall::Decline(id) => {
                 ctx.iter().any(|rank| rank.requests.attempt(Side::Ctx, id).is_some())
             }
             GenCall::Hold(_) => false,

@@ -117,7 +117,7 @@ impl LinkWorld {
             calls: 0,
             unsent: BTreeSet::new(),
             budget: scenario.budget,
-            must_complete: conditions.contains(&Condition::Works) && !scenario.other_model,
+            must_complete: conditions.contains(&Condition::Works) && !scenario.must_fail(),
             undisturbed: true,
             overlapped: false,
             ticked: false,

@@ -34,11 +34,14 @@ impl Teams {
         connections: &mut Connections,
         out: &mut LinkOutputs,
     ) {
-        let Some(team) = self.users.remove(attempt, connections, out) else { return };
-        if let Some(search) = self.searches.get_mut(&team).filter(|_| failed) {
-            search.note_decline(&self.config);
+        self.users.leave_retired(attempt, connections, out);
+        for number in 0.. {
+            let Some(team) = self.users.take_team(attempt, number) else { break };
+            if let Some(search) = self.searches.get_mut(&team).filter(|_| failed) {
+                search.note_decline(&self.config);
+            }
+            self.announce_if_idle(&team, out);
         }
-        self.announce_if_idle(&team, out);
     }
 
     pub fn expire(&mut self, connections: &mut Connections, out: &mut LinkOutputs) {
