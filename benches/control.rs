@@ -1,4 +1,5 @@
 //! The control path: one-block requests between two processes, every byte checked.
+//! A number as the argument runs only that row.
 
 use std::collections::VecDeque;
 use std::io::{BufRead, BufReader, Write};
@@ -123,5 +124,7 @@ fn main() -> Outcome {
     }
     println!("| Open requests | Peers | Requests a second | µs a request | µs a submit |");
     println!("|---|---|---|---|---|");
-    CASES.into_iter().try_for_each(|(window, peers)| measure(window, peers))
+    let only = std::env::args().nth(1).and_then(|row| row.parse::<usize>().ok());
+    let mut rows = (1..).zip(CASES).filter(|(row, _)| only.is_none_or(|it| it == *row));
+    rows.try_for_each(|(_, (window, peers))| measure(window, peers))
 }

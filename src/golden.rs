@@ -166,7 +166,7 @@ fn a_round_s_entries_have_the_bytes_of_their_examples() {
         ("Entry, polling", poll, true, vec![done, draining]),
         ("Entry, preparing", Intent::Prepare { interests, expired: true }, false, vec![failed]),
     ] {
-        let entry = Entry { intent, eager, ballot };
+        let entry = Entry { at_rest: ballot.is_empty(), intent, eager, ballot };
         assert_eq!(encode(&entry), Ok(example(name)), "{name}");
         assert_eq!(decode(&example(name)), Ok(entry), "{name}");
     }

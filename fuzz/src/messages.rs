@@ -186,7 +186,12 @@ impl Dice<'_> {
                 expired: self.any(),
             },
         };
-        Entry { intent, eager: self.any(), ballot: self.list(0..=3, Self::vote) }
+        Entry {
+            intent,
+            eager: self.any(),
+            at_rest: self.any(),
+            ballot: self.list(0..=3, Self::vote),
+        }
     }
 
     pub fn vote(&mut self) -> Vote {

@@ -13,7 +13,7 @@ use crate::error::ensure;
 use crate::limits::MAX_RECEIVERS;
 use crate::pool::BlockSet;
 use crate::proto::{Attempt, Direction, Input, Part, Submission};
-use crate::shared::{NewRequest, SharedState};
+use crate::shared::{NewRequest, RequestSpan, SharedState};
 use crate::{Filled, Lease, RequestId, Result, Ticket};
 
 fn check_send(request: &SendRequest) -> Result<()> {
@@ -161,7 +161,8 @@ impl Transceiver {
             Submission { id, tables: set.tables.clone(), awaits: readiness.is_some(), direction };
         let side = submission.side();
         // Made and dropped outside the lock, because both call the subscriber.
-        let span = Arc::new(tracing::info_span!("kv_transfer", ?side, id, tokens = set.tokens));
+        let span =
+            RequestSpan::new(tracing::info_span!("kv_transfer", ?side, id, tokens = set.tokens));
         let request = NewRequest {
             submission,
             set,

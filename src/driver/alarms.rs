@@ -1,7 +1,9 @@
 //! The instants at which the core's timers expire.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::time::Instant;
+
+use foldhash::HashMap;
 
 use crate::proto::{Attempt, Timer};
 

@@ -121,6 +121,7 @@ impl Launch {
             poll,
             links,
             alarms,
+            commands: Vec::new(),
             life: Life::Running,
             spin,
             drain_timeout,

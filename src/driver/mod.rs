@@ -53,6 +53,8 @@ struct Driver {
     poll: Poll,
     links: Links,
     alarms: Alarms,
+    /// Empty between calls.
+    commands: Vec<DriverCommand>,
     life: Life,
     spin: Duration,
     drain_timeout: Duration,
@@ -108,13 +110,13 @@ impl Driver {
     /// Trades reports for work until the core has heard everything.
     fn sync(&mut self) -> bool {
         let busy = self.shared.may_have_work() || !self.links.reports.is_empty();
-        let mut again = busy;
+        let (mut again, mut commands) = (busy, std::mem::take(&mut self.commands));
         while again {
-            for work in self.shared.exchange(&mut self.links.reports) {
-                self.execute(work);
-            }
+            self.shared.exchange(&mut self.links.reports, &mut commands);
+            commands.drain(..).for_each(|work| self.execute(work));
             again = !self.links.reports.is_empty();
         }
+        self.commands = commands;
         busy
     }
 

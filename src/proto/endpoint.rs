@@ -104,7 +104,9 @@ impl<R> Endpoint<R> {
 
     /// Passes the final states and releases among the outputs from `first` on to the outcomes.
     fn note_endings(&mut self, first: usize, out: &mut Outputs<R>) {
-        for output in out.split_off(first) {
+        let is_ending = |it: &Output<R>| matches!(it, Output::Finished(_) | Output::Release(..));
+        let Some(skipped) = out[first..].iter().position(is_ending) else { return };
+        for output in out.split_off(first + skipped) {
             match output {
                 Output::Finished(mut finished) => {
                     self.watched.remove(&finished.attempt);
@@ -283,7 +285,8 @@ impl<R> Endpoint<R> {
                 expired: expired || ids.is_empty(),
             },
         };
-        self.core.votes().then(|| Entry::new(intent, eager, self.core.ballot()))
+        let has_requests = self.core.open_requests().len() > 0;
+        self.core.votes().then(|| Entry::new(intent, eager, has_requests, self.core.ballot()))
     }
 
     /// How many final states of the next round are sure to satisfy a poll. Rejections and abandoned

@@ -77,6 +77,18 @@ pub struct FlowSpec {
     pub tables: Arc<Tables>,
 }
 
+/// By when a flow that opens now must end, as far as shedding is concerned (R47).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FlowDeadline {
+    /// When its request's timer expires.
+    Timer,
+    /// A transfer timeout from now, since its send's timer starts again with the last ask or when
+    /// the last hold goes.
+    WholeTimeout,
+    /// Its send waits for more askers, and nobody knows when they will come.
+    Unknown,
+}
+
 /// One part of a flow, for a back end to move.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Operation {

@@ -37,8 +37,8 @@ mod vote;
 
 pub use endpoint::{Call, Endpoint};
 pub use io::{
-    CtxTeam, Direction, Effect, Finished, Flow, FlowSpec, Input, Operation, Output, RequestResult,
-    Submission, Timer,
+    CtxTeam, Direction, Effect, Finished, Flow, FlowDeadline, FlowSpec, Input, Operation, Output,
+    RequestResult, Submission, Timer,
 };
 pub use message::{
     Ask, Attempt, Aux, Decline, Link, Offer, Part, RankId, ReceiveName, RequestId, Seal, Side,
@@ -46,7 +46,7 @@ pub use message::{
 };
 pub use outcomes::{Outcomes, PollReport, Reported};
 pub use parked::{Interest, ParkingKey};
-pub use rounds::{Collective, Entry, Intent, Interests};
+pub use rounds::{Collective, Entry, Intent, Interests, awaited_teammate};
 pub use session::{Progress, Stage};
 pub use table::{Core, CoreConfig};
 pub use ticket::{Ticket, TicketEpoch};

@@ -64,17 +64,25 @@ pub struct Entry {
     /// The rank entered without waiting for news. It only paces rounds.
     pub eager: bool,
     pub ballot: Ballot,
+    /// The rank has neither a call nor a request.
+    pub at_rest: bool,
 }
 
 impl Entry {
-    pub(super) fn new(intent: Intent, eager: bool, mut ballot: Ballot) -> Self {
+    pub(super) fn new(intent: Intent, eager: bool, has_requests: bool, mut ballot: Ballot) -> Self {
         let errors = ballot.iter_mut().filter_map(|vote| match &mut vote.stance {
             Stance::Done(_) => None,
             Stance::Failed(error) | Stance::Draining(error) => Some(error),
         });
         errors.skip(DETAILED_VOTES).for_each(|error| *error = Error::new(error.cause(), ""));
-        Self { intent, eager, ballot }
+        Self { at_rest: intent == Intent::Vote && !has_requests, intent, eager, ballot }
     }
+}
+
+/// A teammate at rest, if this rank is in a call. Such a teammate enters rounds for ever, so a rank
+/// stops once every round for an agreement timeout has had one.
+pub fn awaited_teammate(ours: &Entry, all: &[Entry]) -> Option<usize> {
+    all.iter().position(|entry| entry.at_rest).filter(|_| ours.intent != Intent::Vote)
 }
 
 /// How a round ends the collective that every rank is in.

@@ -83,6 +83,10 @@ impl<R> Phase<R> {
         }
     }
 
+    pub fn is_closing(&self) -> bool {
+        matches!(self, Self::Draining(_) | Self::Voting(_))
+    }
+
     pub fn depends_on(&self, link: Link) -> bool {
         match self {
             Self::Pulling(state) => state.depends_on(link),

@@ -13,11 +13,25 @@ use tracing::Span;
 use super::signal::Signal;
 use crate::{Error, RequestId, Shipment};
 
+/// A request's span, which can be cloned without calling the subscriber.
+#[derive(Clone)]
+pub struct RequestSpan(Option<Arc<Span>>);
+
+impl RequestSpan {
+    pub fn new(span: Span) -> Self {
+        Self((!span.is_disabled()).then(|| span.into()))
+    }
+
+    fn id(&self) -> Option<tracing::Id> {
+        self.0.as_ref()?.id()
+    }
+}
+
 pub enum LogEvent {
-    Moved(Arc<Span>, Shipment),
-    Completed(Arc<Span>, u64, Duration),
-    Failed(Arc<Span>, Error, Duration),
-    Warning(Arc<Span>, &'static str),
+    Moved(RequestSpan, Shipment),
+    Completed(RequestSpan, u64, Duration),
+    Failed(RequestSpan, Error, Duration),
+    Warning(RequestSpan, &'static str),
     HoldFailed(RequestId, Error),
 }
 
@@ -25,15 +39,15 @@ impl LogEvent {
     fn emit(self) {
         match self {
             Self::Moved(span, Shipment { rank, backend, bytes }) => {
-                tracing::debug!(parent: &*span, rank, %backend, bytes, "moved");
+                tracing::debug!(parent: span.id(), rank, %backend, bytes, "moved");
             }
             Self::Completed(span, bytes, elapsed) => {
-                tracing::debug!(parent: &*span, bytes, ?elapsed, "completed");
+                tracing::debug!(parent: span.id(), bytes, ?elapsed, "completed");
             }
             Self::Failed(span, error, elapsed) => {
-                tracing::warn!(parent: &*span, %error, ?elapsed, "failed");
+                tracing::warn!(parent: span.id(), %error, ?elapsed, "failed");
             }
-            Self::Warning(span, warning) => tracing::warn!(parent: &*span, "{warning}"),
+            Self::Warning(span, warning) => tracing::warn!(parent: span.id(), "{warning}"),
             Self::HoldFailed(id, error) => tracing::info!(id, %error, "a hold ended early"),
         }
     }

@@ -17,6 +17,7 @@ use std::sync::{Arc, PoisonError};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
+pub use deferred::RequestSpan;
 pub use driver_queue::{DriverCommand, DriverEvent};
 pub use in_flight::InFlight;
 use signal::Signal;
@@ -122,8 +123,8 @@ impl Shared {
     /// Blocks until a request has its final state, or until the instant. It costs other requests
     /// nothing.
     pub fn wait_for_ending(&self, attempt: Attempt, until: Option<Instant>) {
-        let signal = Arc::<Signal>::default();
-        if self.lock().signal_at_ending(attempt, &signal) {
+        let signal = self.lock().signal_at_ending(attempt);
+        if let Some(signal) = signal {
             signal.wait(Instant::now() + self.spin, until);
             if until.is_some() {
                 self.lock().cancel_signal(attempt, &signal);
@@ -131,13 +132,13 @@ impl Shared {
         }
     }
 
-    /// For the driver: applies its events, and takes all queued commands.
-    pub fn exchange(&self, events: &mut Vec<DriverEvent>) -> Vec<DriverCommand> {
+    /// For the driver: applies its events, and swaps its empty list for the queued commands.
+    pub fn exchange(&self, events: &mut Vec<DriverEvent>, commands: &mut Vec<DriverCommand>) {
         self.update(|state| {
             state.driver_asleep = false;
             events.drain(..).for_each(|event| state.handle_event(event));
-            std::mem::take(&mut state.commands)
-        })
+            std::mem::swap(&mut state.commands, commands);
+        });
     }
 
     /// Wakes the driver, as a back end does when a job ends.

@@ -6,9 +6,11 @@ mod requests;
 mod snapshots;
 mod waiters;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
 
 use self::gates::Gate;
 use self::requests::Tracking;
@@ -19,12 +21,15 @@ use super::{DriverCommand, DriverEvent, InFlight, Shared};
 use crate::limits::TICKET_HISTORY;
 use crate::observe::{LinkStatus, Metrics};
 use crate::proto::{
-    Attempt, Core, CoreConfig, Endpoint, Input, Output, RankId, RequestId, Ticket, Timer,
+    Attempt, Core, CoreConfig, Endpoint, FlowDeadline, Input, Output, RankId, RequestId, Ticket,
+    Timer,
 };
 use crate::{Cause, Config, Error, Result, Side};
 
 pub struct SharedState {
     endpoint: Endpoint<InFlight>,
+    /// What the core has put out. Empty between calls.
+    outputs: Vec<Output<InFlight>>,
     /// An entry for each request that the core has not forgotten.
     tracking: HashMap<Attempt, Tracking>,
     /// For each of this rank's holds, its ticket's id and where its handle looks for an error.
@@ -64,9 +69,10 @@ impl SharedState {
         });
         Self {
             endpoint,
-            tracking: HashMap::new(),
-            holds: HashMap::new(),
-            gates: HashMap::new(),
+            outputs: Vec::new(),
+            tracking: HashMap::default(),
+            holds: HashMap::default(),
+            gates: HashMap::default(),
             call_bounds: BTreeMap::new(),
             turn_taken: false,
             last_round: Instant::now(),
@@ -99,9 +105,8 @@ impl SharedState {
         &mut self,
         call: impl FnOnce(&mut Endpoint<InFlight>, &mut Vec<Output<InFlight>>) -> T,
     ) -> T {
-        let mut outputs = Vec::new();
-        let result = call(&mut self.endpoint, &mut outputs);
-        self.carry_out(outputs);
+        let result = call(&mut self.endpoint, &mut self.outputs);
+        self.carry_out();
         result
     }
 
@@ -156,8 +161,9 @@ impl SharedState {
         }
     }
 
-    fn carry_out(&mut self, outputs: Vec<Output<InFlight>>) {
-        for output in outputs {
+    fn carry_out(&mut self) {
+        let mut outputs = std::mem::take(&mut self.outputs);
+        for output in outputs.drain(..) {
             match output {
                 Output::Finished(finished) => {
                     if finished.side == Side::Gen {
@@ -188,19 +194,22 @@ impl SharedState {
                     let at = Instant::now() + self.length(timer);
                     self.commands.push(DriverCommand::Arm(timer, at));
                 }
-                // This send's timer does not time the transfer yet. It starts again with the last
-                // ask, or when the last hold goes.
-                Output::Open(flow, spec)
-                    if let Some(send) = self.tracking.get(&flow.attempt)
-                        && (send.ask_timeout.is_some() || self.core().is_held(flow.attempt)) =>
-                {
-                    let known = !self.core().awaits_askers(flow.attempt);
-                    let deadline = known.then(|| Instant::now() + send.timeout);
-                    self.commands.push(DriverCommand::OpenUntil(flow, spec, deadline));
+                Output::Open(flow, spec) => {
+                    let whole = |send: &Tracking| Instant::now() + send.timeout;
+                    self.commands.push(match self.core().flow_deadline(flow.attempt) {
+                        FlowDeadline::Timer => DriverCommand::Core(Output::Open(flow, spec)),
+                        FlowDeadline::WholeTimeout => DriverCommand::OpenUntil(
+                            flow,
+                            spec,
+                            self.tracking.get(&flow.attempt).map(whole),
+                        ),
+                        FlowDeadline::Unknown => DriverCommand::OpenUntil(flow, spec, None),
+                    });
                 }
                 other => self.commands.push(DriverCommand::Core(other)),
             }
         }
+        self.outputs = outputs;
     }
 
     fn length(&mut self, timer: Timer) -> Duration {

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use super::{AllGather, gather};
 use crate::Result;
 use crate::error::{ensure, error};
-use crate::proto::{Entry, Input, Intent};
+use crate::proto::{Entry, Input, awaited_teammate};
 use crate::shared::{Shared, SharedState};
 
 /// A rank with no news still enters a round this often, so that it hears of others' failures.
@@ -61,9 +61,6 @@ fn agenda(state: &SharedState) -> Agenda {
 /// If all ranks had news and their round ended nothing, they would spin. So they pause for this
 /// long, or until the agenda changes.
 type Backoff = Option<(Duration, Agenda)>;
-
-/// A rank's entry, and whether it has neither a call nor a request.
-type Contribution = (Entry, bool);
 
 pub struct Voter {
     shared: Arc<Shared>,
@@ -165,8 +162,7 @@ impl Voter {
     fn round(&self, eager: bool, done: &impl Condition, backoff: Backoff) -> Backoff {
         let entered = self.shared.read(|state| {
             let entry = (!done(state)).then(|| state.entry(eager))??;
-            let at_rest = entry.intent == Intent::Vote && state.core().open_requests().len() == 0;
-            Some(((entry, at_rest), agenda(state)))
+            Some((entry, agenda(state)))
         });
         let Some((ours, entered_with)) = entered else {
             self.shared.update(SharedState::end_turn);
@@ -188,23 +184,21 @@ impl Voter {
     }
 
     /// A failure or a panic drops the communicator, which is never called again.
-    fn gather(&self, ours: &Contribution) -> Result<Vec<Entry>> {
+    fn gather(&self, ours: &Entry) -> Result<Vec<Entry>> {
         let (mut slot, began) = (lock(&self.communicator), Instant::now());
         let mut communicator =
             slot.take().ok_or_else(|| error!(RankLost, "this rank has left its team"))?;
         let all = gather(communicator.as_mut(), ours, self.timeout)?;
-        self.check_company(&ours.0, &all, began)?;
+        self.time_absence(awaited_teammate(ours, &all), began)?;
         *slot = Some(communicator);
-        Ok(all.into_iter().map(|(entry, _)| entry).collect())
+        Ok(all)
     }
 
-    /// A teammate at rest enters rounds for ever, so nothing else would end a call that it never makes.
-    fn check_company(&self, ours: &Entry, all: &[Contribution], began: Instant) -> Result<()> {
+    /// Fails once every round for an agreement timeout has awaited a teammate.
+    fn time_absence(&self, awaited: Option<usize>, began: Instant) -> Result<()> {
         let mut since = lock(&self.alone_since);
-        let at_rest =
-            all.iter().position(|&(_, at_rest)| at_rest).filter(|_| ours.intent != Intent::Vote);
-        *since = at_rest.map(|_| since.unwrap_or(began));
-        if let Some((rank, since)) = at_rest.zip(*since) {
+        *since = awaited.map(|_| since.unwrap_or(began));
+        if let Some((rank, since)) = awaited.zip(*since) {
             ensure!(
                 since.elapsed() < self.timeout,
                 RankLost,

@@ -19,7 +19,11 @@ use crate::error::{ensure, error};
 pub const LENGTH_BYTES: usize = 4;
 
 pub fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
-    postcard::to_stdvec(value).map_err(|why| error!(InvalidInput, "cannot encode: {why}"))
+    postcard::to_stdvec(value).map_err(cannot_encode)
+}
+
+fn cannot_encode(why: postcard::Error) -> crate::Error {
+    error!(InvalidInput, "cannot encode: {why}")
 }
 
 /// Decodes one value that fills `bytes`.
@@ -37,13 +41,28 @@ pub fn append_frame(frame: &Frame, stream: &mut Vec<u8>) -> Result<()> {
 
 /// After an error, `stream` is as it was.
 pub fn append_frame_in(version: u16, frame: &Frame, stream: &mut Vec<u8>) -> Result<()> {
-    let body = if version == 1 { v1::encode(frame) } else { encode(frame) }?;
-    let length = body.len();
-    let limit = frame.limit(version);
-    ensure!(length <= limit, InvalidInput, "a frame of {length} bytes is over the limit");
-    stream.extend((length as u32).to_le_bytes());
-    stream.extend(body);
+    let start = stream.len();
+    stream.extend([0; LENGTH_BYTES]);
+    let length = append_body(version, frame, stream).inspect_err(|_| stream.truncate(start))?;
+    stream[start..][..LENGTH_BYTES].copy_from_slice(&length.to_le_bytes());
     Ok(())
+}
+
+/// Returns the body's length.
+fn append_body(version: u16, frame: &Frame, stream: &mut Vec<u8>) -> Result<u32> {
+    let start = stream.len();
+    if version == 1 {
+        stream.extend(v1::encode(frame)?);
+    } else {
+        postcard::to_io(frame, &mut *stream).map_err(cannot_encode)?;
+    }
+    let length = stream.len() - start;
+    ensure!(
+        length <= frame.limit(version),
+        InvalidInput,
+        "a frame of {length} bytes is over the limit"
+    );
+    Ok(length as u32)
 }
 
 /// The length that a frame announces, checked before any of it is stored (R1).

@@ -20,8 +20,8 @@ pub struct Chunk {
     pub tile: Tile,
     pub bytes: u64,
     staged: Option<Staged>,
-    /// In reverse order.
-    steps: Vec<ChunkStep>,
+    /// Those that have not begun, in order.
+    steps: [Option<ChunkStep>; 3],
     /// The step that a back end is running.
     pub running: Option<ChunkStep>,
     /// Its flow failed before it had ended.
@@ -61,7 +61,6 @@ impl Chunk {
             Side::Ctx => [digest, copy, carried.then_some(ChunkStep::Send)],
             Side::Gen => [carried.then_some(ChunkStep::Receive), copy, digest],
         };
-        let steps = steps.into_iter().flatten().rev().collect();
         Ok(Self {
             owner: Some(owner),
             label,
@@ -76,15 +75,15 @@ impl Chunk {
     }
 
     pub fn next_step(&self) -> Option<ChunkStep> {
-        self.steps.last().copied()
+        self.steps.into_iter().flatten().next()
     }
 
     pub fn begin_step(&mut self) {
-        self.running = self.steps.pop();
+        self.running = self.steps.iter_mut().find_map(Option::take);
     }
 
     pub fn skip_the_rest(&mut self) {
-        self.steps.clear();
+        self.steps = [None; 3];
         self.is_cut_short = true;
     }
 

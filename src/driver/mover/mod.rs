@@ -8,8 +8,10 @@ mod serve;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
 
 use self::active::ActiveLinks;
 pub use self::channel::Channel;

@@ -8,7 +8,7 @@ use crate::proto::Side;
 use crate::proto::schedule::{Chooser, Schedule, Turn};
 
 /// The most tiles that a schedule starts in one turn.
-const TILES_PER_TURN: usize = 256;
+const TILES_PER_TURN: usize = 1024;
 
 /// A schedule for each side's streamed links, and one for each side's mapped links.
 pub struct Schedules {

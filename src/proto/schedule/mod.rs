@@ -14,6 +14,8 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
+use foldhash::HashMap;
+
 use self::meter::Meter;
 use super::Flow;
 
@@ -78,7 +80,7 @@ pub enum Chooser {
 
 #[derive(Debug)]
 pub struct Schedule {
-    flows: BTreeMap<Flow, Queued>,
+    flows: HashMap<Flow, Queued>,
     lanes: BTreeMap<LaneId, Lane>,
     /// Measures all lanes together.
     meter: Meter,

@@ -1,8 +1,10 @@
 //! Finds the flows that cannot end by their deadlines, so that the others can (R47).
 
 use std::cell::LazyCell;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
 
 use super::meter::Meter;
 use super::{Chooser, LaneId, Queued, Schedule};
@@ -124,7 +126,9 @@ impl Schedule {
         let (mut shed, mut admitted, mut kept) = (Vec::new(), Vec::new(), Kept::default());
         let (crowded, moving) = (lanes.len() > CROWD, lanes.keys().copied().collect::<Vec<_>>());
         let smaller = LazyCell::new(|| smaller_ahead(&self.flows, &moving));
-        for (&flow, queued) in &self.flows {
+        let mut by_age: Vec<_> = self.flows.iter().collect();
+        by_age.sort_unstable_by_key(|(flow, _)| *flow);
+        for (&flow, queued) in by_age {
             let Some(lane) = lanes.get_mut(&queued.lane) else { continue };
             let own = queued.demand.left;
             let older = Ahead { lane: lane.kept, all: kept.ahead_of(own) };
@@ -206,7 +210,7 @@ impl Schedule {
         let mut longest_waiting: BTreeMap<LaneId, &Queued> = BTreeMap::new();
         for queued in self.flows.values() {
             let longest = longest_waiting.entry(queued.lane).or_insert(queued);
-            if queued.since < longest.since {
+            if (queued.since, queued.window()) < (longest.since, longest.window()) {
                 *longest = queued;
             }
         }
@@ -231,11 +235,11 @@ impl Schedule {
 }
 
 /// For each flow of these lanes, the bytes of the flows that are smaller.
-fn smaller_ahead(flows: &BTreeMap<Flow, Queued>, lanes: &[LaneId]) -> HashMap<Flow, Ahead> {
+fn smaller_ahead(flows: &HashMap<Flow, Queued>, lanes: &[LaneId]) -> HashMap<Flow, Ahead> {
     let moving = flows.iter().filter(|(_, it)| lanes.binary_search(&it.lane).is_ok());
     let mut by_size: Vec<_> = moving.map(|(&flow, it)| (it.demand.left, flow, it.lane)).collect();
     by_size.sort_unstable();
-    let (mut all, mut by_lane) = (0, HashMap::<LaneId, u64>::new());
+    let (mut all, mut by_lane) = (0, HashMap::<LaneId, u64>::default());
     let count = |(left, flow, lane)| {
         let lane = by_lane.entry(lane).or_default();
         let ahead = Ahead { lane: *lane, all };

@@ -14,8 +14,8 @@ use super::closing::{Done, Draining, Voting};
 use super::io::{Outputs, violation};
 use super::session::{Phase, Transition};
 use super::{
-    Ask, Attempt, Aux, Content, Decline, Effect, Flow, Link, MAX_PARTS, Output, Part, Tables,
-    Timer, ToGen,
+    Ask, Attempt, Aux, Content, Decline, Effect, Flow, FlowDeadline, Link, MAX_PARTS, Output, Part,
+    Tables, Timer, ToGen,
 };
 use crate::error::error;
 use crate::limits::MAX_RECEIVES;
@@ -71,6 +71,8 @@ pub(super) struct Offering<R> {
     held: bool,
     /// The deadline has yet to start again.
     restarts_deadline: bool,
+    /// It has started again.
+    restarted: bool,
 }
 
 impl<R> Offering<R> {
@@ -96,6 +98,7 @@ impl<R> Offering<R> {
             receivers: receivers.map(count),
             held: false,
             restarts_deadline,
+            restarted: false,
         }
     }
 
@@ -117,6 +120,16 @@ impl<R> Offering<R> {
 
     pub fn awaits_askers(&self) -> bool {
         self.restarts_deadline
+    }
+
+    pub fn flow_deadline(&self) -> FlowDeadline {
+        if self.restarts_deadline {
+            FlowDeadline::Unknown
+        } else if self.held || self.restarted {
+            FlowDeadline::WholeTimeout
+        } else {
+            FlowDeadline::Timer
+        }
     }
 
     pub fn is_held(&self) -> bool {
@@ -230,6 +243,7 @@ impl<R> Offering<R> {
         let expected = self.receivers.as_ref().map_or(1, |it| it.expected as usize);
         if BTreeSet::from_iter(asking.chain(finished)).len() >= expected {
             self.restarts_deadline = false;
+            self.restarted = true;
             out.push(Output::Arm(Timer::Deadline(self.attempt)));
         }
     }

@@ -139,7 +139,9 @@ impl<R> Core<R> {
     /// Gives a new send what waited for it. Those tickets were checked when they came, and again
     /// whenever a send of this id ended.
     pub(super) fn claim_parked(&mut self, id: RequestId, send: Attempt, out: &mut Outputs<R>) {
-        self.apply_holds(id, out);
+        if !self.granted_holds.is_empty() {
+            self.apply_holds(id, out);
+        }
         let declines = self.parked.take_declines(id, out);
         for (link, ask) in self.parked.take_asks(id) {
             let attempt = ask.attempt;

@@ -12,7 +12,9 @@ use crate::error::error;
 use crate::proto::io::{Outputs, violation};
 use crate::proto::send::revoke;
 use crate::proto::session::{HoldTime, Phase, Session};
-use crate::proto::{Attempt, Effect, Link, Output, RequestId, Side, TicketEpoch, Timer};
+use crate::proto::{
+    Attempt, Effect, FlowDeadline, Link, Output, RequestId, Side, TicketEpoch, Timer,
+};
 
 /// The send's id, the holder's link, and the holder's number for the hold.
 pub(super) type HoldKey = (RequestId, Link, Attempt);
@@ -27,9 +29,11 @@ fn held_too_long() -> Error {
 }
 
 impl<R> Core<R> {
-    pub fn is_held(&self, send: Attempt) -> bool {
-        let phase = self.sessions.get(&send).map(|session| &session.phase);
-        matches!(phase, Some(Phase::Offering(state)) if state.is_held())
+    pub fn flow_deadline(&self, attempt: Attempt) -> FlowDeadline {
+        match self.sessions.get(&attempt).map(|session| &session.phase) {
+            Some(Phase::Offering(state)) => state.flow_deadline(),
+            _ => FlowDeadline::Timer,
+        }
     }
 
     /// Whether a send's deadline has yet to start again for its askers.

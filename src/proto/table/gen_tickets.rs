@@ -54,7 +54,7 @@ impl Tickets {
     }
 
     pub fn is_hold(&self, attempt: Attempt) -> bool {
-        self.key(attempt).is_some_and(|key| self.holds.contains_key(&key))
+        !self.holds.is_empty() && self.key(attempt).is_some_and(|key| self.holds.contains_key(&key))
     }
 
     pub fn open_receive(&mut self, attempt: Attempt, ticket: Ticket) {
@@ -187,7 +187,7 @@ impl<R> Core<R> {
         team: &CtxTeam,
         out: &mut Outputs<R>,
     ) -> bool {
-        let Some((id, _)) = self.tickets.key(attempt).filter(|_| team.version < 2) else {
+        let Some((id, _)) = (team.version < 2).then(|| self.tickets.key(attempt)).flatten() else {
             return false;
         };
         let others = self.tickets.receives.range(entries_of(id)).filter(|it| it.0.1 != attempt);
@@ -206,9 +206,8 @@ impl<R> Core<R> {
 
     /// A receive has asked, so its holds can go without leaving the send unclaimed in between.
     pub(super) fn receive_asked(&mut self, attempt: Attempt, out: &mut Outputs<R>) {
-        if self.tickets.holds() > 0
-            && let Some(receive) =
-                self.tickets.key(attempt).and_then(|it| self.tickets.receives.get(&it))
+        if let Some(receive) =
+            self.tickets.key(attempt).and_then(|it| self.tickets.receives.get(&it))
             && let Some(session) = self.sessions.get(&attempt)
         {
             self.end_holds_of(&receive.ticket.clone(), session.id, out);

@@ -6,12 +6,14 @@ mod gen_tickets;
 mod quiet;
 mod rulings;
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use self::ctx_holds::HoldKey;
 use self::gen_tickets::Tickets;
 use super::busy::BusyLease;
+use super::closing::Voting;
 use super::history::History;
 use super::io::Outputs;
 use super::parked::Parked;
@@ -260,9 +262,16 @@ impl<R> Core<R> {
         out: &mut Outputs<R>,
         run: impl FnOnce(Phase<R>, &mut Outputs<R>) -> Transition<R>,
     ) -> Effect {
-        let Some(session) = self.sessions.remove(&attempt) else { return Effect::Stale };
-        let (phase, effect) = run(session.phase, out);
-        self.store(attempt, Session { phase, ..session }, out);
+        let Entry::Occupied(mut row) = self.sessions.entry(attempt) else { return Effect::Stale };
+        let phase = &mut row.get_mut().phase;
+        // The row stays in place, since taking it out and putting it back costs more than most steps.
+        let stand_in = Voting::failed(None, Error::new(Cause::Backend, "the core has panicked"));
+        let (next, effect) = run(std::mem::replace(phase, Phase::Voting(stand_in)), out);
+        *phase = next;
+        if phase.is_closing() {
+            let session = row.remove();
+            self.store(attempt, session, out);
+        }
         effect
     }
 
@@ -290,7 +299,7 @@ impl<R> Core<R> {
 
     /// Puts a session back in the table, or retires it if it has ended and needs no vote.
     fn store(&mut self, attempt: Attempt, mut session: Session<R>, out: &mut Outputs<R>) {
-        if matches!(session.phase, Phase::Draining(_) | Phase::Voting(_)) {
+        if session.phase.is_closing() {
             self.end_hold_time(attempt, &mut session, out);
             if let Phase::Voting(state) = &mut session.phase {
                 if session.abandoned {
@@ -317,7 +326,10 @@ impl<R> Core<R> {
             Phase::Locating(state) => (state.located(team, out), Effect::Applied),
             other => (other, Effect::Stale),
         });
-        if effect == Effect::Applied && self.stage(attempt) != Some(Stage::Locating) {
+        if effect == Effect::Applied
+            && self.tickets.holds() > 0
+            && self.stage(attempt) != Some(Stage::Locating)
+        {
             self.receive_asked(attempt, out);
         }
         effect

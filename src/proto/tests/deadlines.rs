@@ -42,3 +42,18 @@ fn the_deadline_waits_for_every_receiver_to_ask_or_decline() {
         .expect(decline(STREAM, other()), "")
         .expect(ask(MAPPED, asking(0, 1)), "open1 +deadline");
 }
+
+#[test]
+fn a_flow_is_not_shed_by_a_timer_that_will_start_again() {
+    let deadline = |ctx: &Rank| ctx.core.flow_deadline(ctx.core.attempt(Side::Ctx, ID).unwrap());
+    let half_asked = sending(None).after([ask(MAPPED, asking(0, 2))]);
+    assert_eq!(deadline(&half_asked), FlowDeadline::Unknown);
+    let asked = half_asked.after([ask(STREAM, asking(1, 2))]);
+    assert_eq!(deadline(&asked), FlowDeadline::WholeTimeout);
+
+    let mut plain = Rank::alone();
+    plain.submit(Submission::send(ID, TOKENS, tables()));
+    assert_eq!(deadline(&plain), FlowDeadline::Timer);
+    let hold = Input::FromGen(MAPPED, ToCtx::Hold { id: ID, attempt: PEER, epoch: None });
+    assert_eq!(deadline(&plain.after([hold])), FlowDeadline::WholeTimeout);
+}

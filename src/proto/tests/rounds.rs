@@ -44,3 +44,14 @@ fn a_team_is_asked_when_all_ranks_are_and_withdrawn_when_any_is() {
         assert_eq!(ends([prepare(&[(2, Asked)], false), prepare(&[], expired)], 0), Ok(expired));
     }
 }
+
+#[test]
+fn a_rank_in_a_call_awaits_only_a_teammate_that_has_nothing_to_do() {
+    let entry = |intent, has_requests| Entry::new(intent, false, has_requests, Ballot::new());
+    let polling = entry(Intent::Poll { side: Side::Gen, remaining: 1, expired: true }, false);
+    let (busy, at_rest) = (entry(Intent::Vote, true), entry(Intent::Vote, false));
+    let all = [polling.clone(), busy.clone(), at_rest];
+    assert_eq!(awaited_teammate(&polling, &all), Some(2));
+    assert_eq!(awaited_teammate(&polling, &all[..2]), None);
+    assert_eq!(awaited_teammate(&busy, &all), None);
+}

@@ -98,7 +98,7 @@ impl Rig {
             Input::FromCtx(LINK, ToGen::Offer(offer)),
             Input::FromCtx(LINK, ToGen::Sealed { attempt, seal: Seal::default() }),
         ];
-        self.shared.exchange(&mut inputs.map(DriverEvent::Input).into());
+        self.shared.exchange(&mut inputs.map(DriverEvent::Input).into(), &mut Vec::new());
         (receiving, Flow::of_receive(attempt, LINK))
     }
 
@@ -133,7 +133,11 @@ impl Rig {
             Vec::from_iter(running.map(|flow| DriverEvent::Input(self.end_copy(flow))));
         loop {
             let busy = self.shared.may_have_work() || !events.is_empty();
-            for command in if busy { self.shared.exchange(&mut events) } else { Vec::new() } {
+            let mut commands = Vec::new();
+            if busy {
+                self.shared.exchange(&mut events, &mut commands);
+            }
+            for command in commands {
                 match command {
                     DriverCommand::Core(output) => {
                         events.extend(self.answer(output).map(DriverEvent::Input))

@@ -15,11 +15,10 @@ impl SharedState {
 
     /// The requests that a poll reports, and those whose quarantine has ended.
     pub fn end_poll(&mut self, call: Call) -> (Vec<Receipt>, Vec<RequestId>) {
-        let mut outputs = Vec::new();
-        let report = self.endpoint.end_poll(call, &mut outputs);
+        let report = self.endpoint.end_poll(call, &mut self.outputs);
         // Before the outputs, which may forget these requests.
         let receipts = report.ended.into_iter().map(|reported| self.receipt(reported)).collect();
-        self.carry_out(outputs);
+        self.carry_out();
         (receipts, report.released)
     }
 

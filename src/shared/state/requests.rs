@@ -4,15 +4,13 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use tracing::Span;
-
 use super::SharedState;
 use crate::config::FOREVER;
 use crate::observe::Shipment;
 use crate::pool::BlockSet;
 use crate::proto::{Attempt, Finished, Input, Reported, RequestResult, Side, Submission};
 use crate::shared::InFlight;
-use crate::shared::deferred::LogEvent;
+use crate::shared::deferred::{LogEvent, RequestSpan};
 use crate::shared::signal::Signal;
 use crate::{Cause, Error, Readiness, Result};
 
@@ -24,7 +22,7 @@ pub struct NewRequest {
     pub timeout: Option<Duration>,
     pub ask_timeout: Option<Duration>,
     pub detached: bool,
-    pub span: Arc<Span>,
+    pub span: RequestSpan,
 }
 
 /// An attached request's final state, with all that its handle gets.
@@ -59,13 +57,13 @@ pub(super) struct Tracking {
     duration: Duration,
     shipments: Vec<Shipment>,
     /// Present while it is open.
-    span: Option<Arc<Span>>,
+    span: Option<RequestSpan>,
     task: Option<Waker>,
     threads: Vec<Arc<Signal>>,
 }
 
 impl Tracking {
-    fn new(timeout: Duration, span: Option<Arc<Span>>) -> Self {
+    fn new(timeout: Duration, span: Option<RequestSpan>) -> Self {
         let (ask_timeout, duration, shipments, task, threads) = Default::default();
         Self {
             submitted: Instant::now(),
@@ -91,15 +89,14 @@ impl SharedState {
     ) -> Result<Attempt, (Error, Option<Arc<BlockSet>>)> {
         let NewRequest { submission, set, readiness, timeout, ask_timeout, detached, span } =
             request;
-        let mut outputs = Vec::new();
         let submitted =
-            self.endpoint.submit(submission, InFlight(Some(set)), detached, &mut outputs);
+            self.endpoint.submit(submission, InFlight(Some(set)), detached, &mut self.outputs);
         let attempt = submitted.map_err(|(error, lease)| (error, lease.into_quiet()))?;
         let timeout = timeout.unwrap_or(self.default_timeout).min(FOREVER);
         let ask_timeout = ask_timeout.map(|it| it.min(FOREVER));
         self.tracking
             .insert(attempt, Tracking { ask_timeout, ..Tracking::new(timeout, Some(span)) });
-        self.carry_out(outputs);
+        self.carry_out();
         self.step_after_awaited(attempt, readiness, first(attempt));
         Ok(attempt)
     }
@@ -160,24 +157,20 @@ impl SharedState {
         self.tracking.remove(&attempt);
     }
 
-    fn measurements(&self, attempt: Attempt) -> (Vec<Shipment>, Duration) {
-        self.tracking
-            .get(&attempt)
-            .map(|it| (it.shipments.clone(), it.duration))
-            .unwrap_or_default()
-    }
-
     pub(super) fn receipt(&self, reported: Reported) -> Receipt {
-        let (shipments, duration) = self.measurements(reported.attempt);
+        let measured = |it: &Tracking| (it.shipments.clone(), it.duration);
+        let (shipments, duration) =
+            self.tracking.get(&reported.attempt).map(measured).unwrap_or_default();
         Receipt { reported, shipments, duration }
     }
 
     /// Spends an attached request's handle on its final state, if it has one.
     pub fn take(&mut self, attempt: Attempt) -> Option<Ending> {
-        let mut outputs = Vec::new();
-        let (result, lease) = self.endpoint.take(attempt, &mut outputs)?;
-        let (shipments, duration) = self.measurements(attempt);
-        self.carry_out(outputs);
+        let (result, lease) = self.endpoint.take(attempt, &mut self.outputs)?;
+        let measured = |it: Tracking| (it.shipments, it.duration);
+        let (shipments, duration) =
+            self.tracking.remove(&attempt).map(measured).unwrap_or_default();
+        self.carry_out();
         Some(Ending { result, set: lease.and_then(InFlight::into_quiet), shipments, duration })
     }
 
@@ -217,14 +210,11 @@ impl SharedState {
         self.deferred.drops.extend(task.map(|task| Box::new(task) as Box<dyn Send>));
     }
 
-    /// Returns false if the request has ended already.
-    pub(in crate::shared) fn signal_at_ending(
-        &mut self,
-        attempt: Attempt,
-        signal: &Arc<Signal>,
-    ) -> bool {
-        let open = self.tracking.get_mut(&attempt).filter(|request| request.span.is_some());
-        open.map(|request| request.threads.push(signal.clone())).is_some()
+    /// A signal for the request's end, unless that has come already.
+    pub(in crate::shared) fn signal_at_ending(&mut self, attempt: Attempt) -> Option<Arc<Signal>> {
+        let request = self.tracking.get_mut(&attempt).filter(|request| request.span.is_some())?;
+        request.threads.push(Arc::default());
+        request.threads.last().cloned()
     }
 
     pub(in crate::shared) fn cancel_signal(&mut self, attempt: Attempt, signal: &Arc<Signal>) {

@@ -3,10 +3,12 @@
 mod stage;
 mod tiles;
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Instant;
+
+use foldhash::HashMap;
 
 use self::stage::Stager;
 use super::MoverShared;
@@ -33,7 +35,7 @@ pub struct Channel {
     peer_rank: u32,
     pairing: Arc<Pairing>,
     transport: Transport,
-    flows: HashMap<Flow, FlowState>,
+    flows: HashMap<Flow, Box<FlowState>>,
     /// Flows that may have something to do.
     runnable: VecDeque<Flow>,
     chunks: HashMap<JobId, Chunk>,
@@ -65,9 +67,9 @@ impl Channel {
             peer_rank,
             pairing: Arc::new(pairing),
             transport,
-            flows: HashMap::new(),
+            flows: HashMap::default(),
             runnable: VecDeque::new(),
-            chunks: HashMap::new(),
+            chunks: HashMap::default(),
             stager: Stager::new(side),
             outgoing: VecDeque::new(),
             events: Vec::new(),
@@ -123,7 +125,7 @@ impl Channel {
     }
 
     pub fn open(&mut self, key: Flow, job: FlowSpec, deadline: Option<Instant>) {
-        self.flows.insert(key, FlowState::new(job, deadline, self.closed.clone()));
+        self.flows.insert(key, Box::new(FlowState::new(job, deadline, self.closed.clone())));
     }
 
     /// Takes ctx's deadline for a receive's flow, if that is the earlier.
