@@ -5,7 +5,7 @@ import re
 import pytest
 
 from rig.pairs import Pair, failure, prompt
-from rig.servers import Server, free_port, until
+from rig.servers import Server, free_port
 from services import Fleet
 
 CHUNK = 32
@@ -16,9 +16,7 @@ def servers(tmp_path_factory):
     with Fleet(tmp_path_factory.mktemp("failures")) as fleet:
         prefill = f"--chunked-prefill-size {CHUNK} --max-total-tokens 768"
         decode = "--tp-size 2 --pp-size 2 --max-total-tokens 896"
-        yield Pair(
-            fleet, "gqa", prefill, decode, "--page-size 16", RIG_HOOK="rig.faults:fail_one_stage"
-        )
+        yield Pair(fleet, "gqa", prefill, decode, "--page-size 16")
 
 
 @pytest.fixture
@@ -30,31 +28,49 @@ def pair(servers):
     servers.check(tokens, servers.decode.post(tokens, 2, **room))
 
 
-def slots(server):
-    return [it["slots"] for it in server.ranks()]
-
-
-def until_written(server, before, tokens):
-    """Waits until each rank has had exactly this many slots of its pool rewritten."""
-
-    def written():
-        ranks = zip(before, slots(server), strict=True)
-        return [sum(a != b for a, b in zip(*it, strict=True)) for it in ranks]
-
-    until(lambda: written() == [tokens] * len(before), f"{tokens} tokens have landed")
-
-
-def until_queued(server):
-    until(lambda: not any(it["is_idle"] for it in server.ranks()), "the request is queued")
-
-
 def test_a_chunk_lands_before_the_next_is_computed(pair):
-    tokens, before = prompt(100, "chunks"), slots(pair.decode)
+    tokens, before = prompt(100, "chunks"), pair.decode.slots()
     with pair.prefill.stopping_after(2 * CHUNK):
         _, received = pair.post(tokens)
-        until_written(pair.decode, before, 2 * CHUNK)
+        pair.decode.until_written(before, 2 * CHUNK)
         assert not received.done()
     pair.check(tokens, received)
+
+
+def test_a_page_that_the_prefix_cache_may_yet_free_moves_later(pair):
+    room, tokens, before = pair.prefill.room(), prompt(100, "lag"), pair.decode.slots()
+    with pair.prefill.suffering("lag", room), pair.prefill.stopping_after(2 * CHUNK) as stopped:
+        _, received = pair.post(tokens, room)
+        stopped()
+        pair.decode.until_written(before, 2 * CHUNK - 16)
+    pair.check(tokens, received)
+
+
+def test_prefill_aborts_in_mid_prompt_while_a_copy_is_stuck(pair):
+    room = pair.prefill.room()
+    with pair.prefill.suffering("stall", room):
+        with pair.prefill.stopping_after(2 * CHUNK) as stopped:
+            sent, received = pair.post(prompt(700), room)
+            stopped()
+            pair.prefill.call("/abort_request", rid=room["rid"])
+        assert "cancelled" in failure(received)
+        pair.serves(prompt(20, "beside a stuck send"))
+        [rank] = pair.prefill.ranks()
+        assert 3 * CHUNK <= rank["taken"] < 700 and not sent.done()
+    assert "abort" in failure(sent)
+
+
+def test_decode_aborts_while_a_copy_is_stuck_on_one_rank(pair):
+    room = pair.prefill.room()
+    with pair.decode.suffering("stall", room, rank=3):
+        sent, received = pair.post(prompt(64), room)
+        pair.decode.until_holding(64)
+        pair.decode.call("/abort_request", rid=room["rid"])
+        pair.serves(prompt(20, "beside a stuck receive"))
+        pair.decode.until_holding(64)
+        assert not received.done()
+    assert "abort" in failure(received)
+    failure(sent)
 
 
 def test_decode_aborts_in_mid_prompt(pair):
@@ -73,7 +89,7 @@ def test_one_side_aborts_before_the_other_has_the_request(pair, first):
     early, late = (pair.prefill, pair.decode)[:: 1 if first == "prefill" else -1]
     room, tokens = pair.prefill.room(), prompt(40)
     aborted = early.post(tokens, **room)
-    until_queued(early)
+    early.until_queued()
     early.call("/abort_request", rid=room["rid"])
     assert "abort" in failure(aborted).lower()
     early.until_idle()
@@ -85,16 +101,19 @@ def test_a_request_that_one_side_turns_away_ends_on_the_other(pair, side):
     full, other = (pair.prefill, pair.decode)[:: 1 if side == "prefill" else -1]
     room = pair.prefill.room()
     waiting = other.post(prompt(40), **room)
-    until_queued(other)
+    other.until_queued()
     assert "900 tokens" in failure(full.post(prompt(900), **room))
     # An ask that comes after the refusal finds that its send has ended.
     assert re.search("declined|stale_ticket", failure(waiting))
 
 
-@pytest.mark.parametrize("stage", [0, 1])
-def test_a_receive_that_fails_on_one_stage_fails_on_all(pair, stage):
-    _, received = pair.post(prompt(40), pair.prefill.room() | dict(bootstrap_room=stage + 1))
-    assert "transfer failed" in failure(received)
+@pytest.mark.parametrize(
+    ("rank", "reason"), [(1, "checksum_mismatch"), (2, "transfer failed")], ids=["rank", "stage"]
+)
+def test_a_receive_that_fails_on_one_rank_fails_on_all(pair, rank, reason):
+    room = pair.prefill.room()
+    with pair.decode.suffering("corrupt", room, rank):
+        assert reason in failure(pair.post(prompt(40), room)[1])
 
 
 def test_a_room_serves_one_request(pair):
@@ -132,6 +151,18 @@ def test_other_weights_are_refused(pair):
     failure(sent)
     other.until_idle()
     other.kill()
+
+
+def test_decode_aborts_while_prefill_is_frozen(pair):
+    room, before = pair.prefill.room(), pair.decode.slots()
+    with pair.prefill.stopping_after(2 * CHUNK):
+        sent, received = pair.post(prompt(100), room)
+        pair.decode.until_written(before, 2 * CHUNK)
+        with pair.prefill.frozen():
+            pair.decode.call("/abort_request", rid=room["rid"])
+            assert "abort" in failure(received)
+            pair.decode.until_idle()
+    assert "cancelled" in failure(sent)
 
 
 def test_prefill_is_killed_in_mid_prompt_and_restarts(pair):

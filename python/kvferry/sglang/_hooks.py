@@ -1,7 +1,6 @@
 """Adds the back end to SGLang's closed list, and gives it what SGLang's interface does not."""
 
 import hashlib
-from collections.abc import Callable
 from typing import Any
 
 from sglang.srt.arg_groups.choices import add_disagg_transfer_backend_choices
@@ -11,8 +10,10 @@ from sglang.srt.disaggregation.utils import FAKE_BOOTSTRAP_HOST, KVClassType, Tr
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from sglang.srt.utils.network import NetworkAddress
 
+from . import _release
 from ._manager import Manager
 from ._receiver import Receiver
+from ._release import Original
 from ._sender import Sender
 
 _NAME = "kvferry"
@@ -22,8 +23,6 @@ _CLASSES = {
     KVClassType.RECEIVER: Receiver,
     KVClassType.BOOTSTRAP_SERVER: CommonKVBootstrapServer,
 }
-
-Original = Callable[..., Any]
 
 
 def install() -> None:
@@ -36,6 +35,8 @@ def install() -> None:
     prefill = "disaggregation.prefill.PrefillBootstrapQueue"
     decode = "disaggregation.decode.DecodePreallocQueue"
     pipeline = "managers.scheduler_pp_mixin.SchedulerPPMixin"
+    sending = "disaggregation.prefill.SchedulerDisaggregationPrefillMixin"
+    receiving = "disaggregation.decode.DecodeTransferQueue"
     for target, hook in {
         "disaggregation.utils.get_kv_class": _choose_class,
         f"{prefill}._init_kv_manager": _start_manager,
@@ -44,6 +45,11 @@ def install() -> None:
         f"{decode}.add": _add_to_decode,
         f"{pipeline}.get_rids": _mark_successes,
         f"{pipeline}.process_decode_transfer_queue": _end_alike_on_all_stages,
+        "disaggregation.utils.poll_and_all_reduce_attn_cp_tp_group": _release.poll_stage,
+        f"{receiving}._poll_with_metadata_gate": _release.poll_receives,
+        "managers.scheduler.Scheduler.process_pending_chunked_abort": _release.abort_between_chunks,
+        f"{sending}._retire_aborted_prefill_result": _release.abort_after_a_chunk,
+        f"{sending}.send_kv_chunk": _release.send_settled_pages,
     }.items():
         HookRegistry.register(f"sglang.srt.{target}", hook, HookType.AROUND)
 
@@ -72,7 +78,8 @@ def _add_to_prefill(original: Original, queue: Any, req: Any, *more: Any, **name
     if not _is_ours(queue, req):
         return
     if req.disagg_kv_sender is None:
-        Sender(queue.kv_manager, "", req.bootstrap_room, True).abort()
+        has_dp_rank = req.disagg_prefill_dp_rank is not None
+        Sender(queue.kv_manager, "", req.bootstrap_room, has_dp_rank).abort()
     else:
         req.disagg_kv_sender.tokens = len(req.origin_input_ids)
 
@@ -126,10 +133,10 @@ def _end_alike_on_all_stages(original: Original, scheduler: Any, release_rids: A
     transfers, agreed = scheduler.disagg_decode_transfer_queue, set(release_rids)
     ended = [it for it in transfers.queue if it.req.rid in agreed]
     for it in ended:
-        if (it.req.rid,) not in agreed:
-            it.kv_receiver.abort()
+        if (it.req.rid,) not in agreed and isinstance(it.kv_receiver, Receiver):
+            it.kv_receiver.follow()
     completed = original(scheduler, release_rids)
-    # The next stage gets this list. SGLang would leave out the failures, whose pages it holds.
+    # The next stage gets this list. SGLang would leave out the failures, which it too must free.
     waiting = {it.req.rid for it in transfers.queue}
     return [it.req.rid for it in ended if it.req.rid not in waiting] + [(it,) for it in completed]
 

@@ -43,7 +43,6 @@ class Manager(BaseKVManager):
     """
 
     supports_role_switch = True
-    enable_deferred_decode_kv_release = True
 
     # For a server that is not in this table, the scheduler would itself wait for the registry.
     prefill_info_table = _AlreadyKnown()
@@ -145,13 +144,6 @@ class Manager(BaseKVManager):
             report = poll()
             for room, outcome in (*report.completed.items(), *report.failed.items()):
                 self.open.pop(room).ended(outcome)
-
-    def is_abort_release_safe(self, bootstrap_room: int, required_acks: int) -> bool:
-        self.collect()
-        return bootstrap_room not in self.open
-
-    def clear_deferred_abort_state(self, bootstrap_room: int) -> None:
-        """There is none."""
 
     def submit_prefill_recompute(self, kv_receiver: Receiver, payload: dict[str, Any]) -> None:
         if self._ranks.rank == 0:

@@ -26,10 +26,6 @@ _QUERY_INTERVAL = 0.01
 class Receiver(Transfer, BaseKVReceiver):
     side = "gen"
 
-    # With these, SGLang keeps a failed request's pages until `Manager.is_abort_release_safe`.
-    abort_notified = True
-    bootstrap_infos = ()
-
     def __init__(self, mgr: "Manager", bootstrap_addr: str, bootstrap_room: int) -> None:
         super().__init__(mgr, bootstrap_room)
         self._registry = bootstrap_addr
@@ -56,9 +52,7 @@ class Receiver(Transfer, BaseKVReceiver):
                 self._recompute.result()
         except Error as error:
             self._fail(error)
-        if self.is_open and self.error is None:
-            return int(KVPoll.Transferring)
-        return int(KVPoll.Failed if self.error else KVPoll.Success)
+        return self._progress()
 
     def send_metadata(
         self,
@@ -133,10 +127,14 @@ class Receiver(Transfer, BaseKVReceiver):
     def _withdraw(self) -> None:
         ferry = self.kv_mgr.ferry
 
-        def decline(_: Future[Prefill]) -> None:
+        def decline(prefill: Future[Prefill]) -> None:
             # If prefill cannot be told, its own timeout ends a request that has no pages yet.
             with contextlib.suppress(Error):
                 if found := self._ticket_if_known():
                     ferry.decline(found)
+                else:
+                    # The request may yet come to any DP rank.
+                    for team in prefill.result().teams:
+                        ferry.decline(ticket(*team, self.bootstrap_room))
 
         self._prefill.add_done_callback(decline)

@@ -44,6 +44,10 @@ class Sender(Transfer, BaseKVSender):
             except Error as error:
                 self._fail(error)
 
+    @property
+    def may_touch_pages(self) -> bool:
+        return self.is_open and bool(self._pages)
+
     def poll(self) -> int:
         if not self._is_submitted and self.error is None:
             try:
@@ -52,9 +56,7 @@ class Sender(Transfer, BaseKVSender):
                 return int(KVPoll.Bootstrapping)
             except Error as error:
                 self._fail(error)
-        if self.is_open:
-            return int(KVPoll.Transferring)
-        return int(KVPoll.Failed if self.error else KVPoll.Success)
+        return self._progress()
 
     def poll_pp_consensus(self) -> int:
         """The first stage admits for all. Decode asks them all at once, and asks can wait."""
@@ -111,11 +113,6 @@ class Sender(Transfer, BaseKVSender):
             variable = "SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT"
             raise TimedOut(f"{TimedOut.cause}: decode did not ask within {variable}")
         return bool(interest.asked)
-
-    def _fail(self, error: Error) -> None:
-        super()._fail(error)
-        # SGLang frees a failed request's pages with no further call.
-        self._wait_until_quiet()
 
     def _withdraw(self) -> None:
         # It is refused if another request has the room, or has had it.

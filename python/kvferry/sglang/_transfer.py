@@ -1,11 +1,9 @@
 """What a sender and a receiver have in common."""
 
-import logging
-import math
 import reprlib
-import time
 from typing import TYPE_CHECKING, Literal
 
+from sglang.srt.disaggregation.base.conn import KVPoll
 from sglang.srt.disaggregation.common.conn import KVTransferError
 
 from .._errors import Cancelled, Error
@@ -14,11 +12,6 @@ from .._settings import invalid
 
 if TYPE_CHECKING:
     from ._manager import Manager
-
-logger = logging.getLogger("kvferry")
-
-_NAP = 0.0005
-_LONG_WAIT = 1
 
 
 class Transfer:
@@ -37,16 +30,20 @@ class Transfer:
         self.tokens = 0
         self.error: Error | None = None
         self.outcome: Sent | Received | None = None
-        self._is_submitted = self._is_aborted = False
+        self._is_submitted = self._is_aborted = self._has_followed = False
         # Decode takes room 0 in its metadata to mean that nothing has arrived.
         if not (isinstance(room, int) and 0 < room < 1 << 64):
             self._refuse(invalid(f"bootstrap_room is {reprlib.repr(room)}, not 1 to 2**64 - 1"))
 
     @property
     def is_open(self) -> bool:
-        """Whether kvferry may still touch its pages."""
+        """Whether kvferry has yet to report it, which it does once its copies have stopped."""
         self.kv_mgr.collect()
         return self._is_submitted and self.kv_mgr.open.get(self.bootstrap_room) is self
+
+    @property
+    def may_touch_pages(self) -> bool:
+        return self.is_open
 
     def ended(self, outcome: Sent | Received | Error) -> None:
         if isinstance(outcome, Error):
@@ -57,16 +54,27 @@ class Transfer:
     def abort(self) -> None:
         self._fail(Cancelled(f"{Cancelled.cause}: the request was aborted"))
 
+    def follow(self, reason: str | None = None) -> None:
+        """Fails because the ranks' merged state has, for another rank's reason if that is known."""
+        self._has_followed |= self.error is None
+        detail = "the request failed on another rank" + (f": {reason}" if reason else "")
+        self._fail(Cancelled(f"{Cancelled.cause}: {detail}"))
+
     def failure_exception(self) -> None:
-        is_ours = self.error is not None
-        self._fail(Cancelled(f"{Cancelled.cause}: the request failed on another rank"))
-        raise KVTransferError(self.bootstrap_room, str(self.error), not is_ours)
+        self.follow()
+        raise KVTransferError(self.bootstrap_room, str(self.error), self._has_followed)
 
     def clear(self) -> None:
-        """SGLang's last call. It has freed the pages, but reuses none before this returns."""
+        """SGLang's last call, also for a request that it drops before any transfer."""
         if self.outcome is None:
             self.abort()
-        self._wait_until_quiet()
+
+    def _progress(self) -> int:
+        """A failure shows at once, so that other ranks stop too. `_release` keeps its pages."""
+        is_open = self.is_open
+        if self.error:
+            return int(KVPoll.Failed)
+        return int(KVPoll.Transferring if is_open else KVPoll.Success)
 
     def _refuse(self, error: Error) -> None:
         """Fails a request whose room is not its own, so the other side is told nothing."""
@@ -89,11 +97,3 @@ class Transfer:
     def _withdraw(self) -> None:
         """Tells the other side that this request will not be submitted."""
         raise NotImplementedError
-
-    def _wait_until_quiet(self) -> None:
-        warn_at = time.monotonic() + _LONG_WAIT
-        while self.is_open:
-            if time.monotonic() > warn_at:
-                warn_at = math.inf
-                logger.warning("the scheduler waits for room %d's copies", self.bootstrap_room)
-            time.sleep(_NAP)

@@ -1,17 +1,66 @@
-"""Faults that a server brings on itself. `RIG_HOOK` names one."""
+"""Faults that one rank brings on one request, while a file in the folder `RIG_FAULTS` says so."""
 
+import os
+import threading
+import time
+from pathlib import Path
+
+from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang.srt.runtime_context import get_parallel
 
 import kvferry
+from kvferry import _native
 from kvferry.sglang._receiver import Receiver
+from kvferry.sglang._sender import Sender
 
 
-def fail_one_stage():
-    """The receive of room n, below 10, fails on pipeline stage n - 1 when its bytes are in."""
-    ended = Receiver.ended
+def _file(fault, request):
+    parallel = get_parallel()
+    rank = parallel.pp_rank * parallel.tp_size + parallel.tp_rank
+    return Path(os.environ["RIG_FAULTS"], f"{fault}-{request.bootstrap_room}-{rank}")
+
+
+def _corrupt(ended):
+    """The receive fails when its bytes are in."""
 
     def end_badly(receiver, outcome):
-        is_struck = receiver.bootstrap_room == get_parallel().pp_rank + 1
-        ended(receiver, kvferry.ChecksumMismatch("a planted fault") if is_struck else outcome)
+        is_struck = _file("corrupt", receiver).exists()
+        ended(receiver, kvferry.ChecksumMismatch("checksum_mismatch") if is_struck else outcome)
 
-    Receiver.ended = end_badly
+    return end_badly
+
+
+def _stall(submit):
+    """The copy follows work on a stream, as on a hung GPU, so not even a cancel frees its pages."""
+
+    def finish_when_let(stream, file):
+        while file.exists():
+            time.sleep(0.01)
+        stream.finish()
+
+    def submit_behind_work(transfer, *arguments, **more):
+        if not (file := _file("stall", transfer)).exists():
+            return submit(transfer, *arguments, **more)
+        pool, stream = transfer.kv_mgr.ferry.pool, _native.ManualStream()
+        threading.Thread(target=finish_when_let, args=(stream, file), daemon=True).start()
+        pool._stream = lambda _: stream
+        try:
+            return submit(transfer, *arguments, **more)
+        finally:
+            del pool._stream
+
+    return submit_behind_work
+
+
+def _lag(checkpoint):
+    """The prefix cache takes one token too few, as it does with an EAGLE drafter."""
+
+    def take_less(cache, req, *, up_to, **more):
+        checkpoint(cache, req, up_to=up_to - _file("lag", req).exists(), **more)
+
+    return take_less
+
+
+Receiver.ended = _corrupt(Receiver.ended)
+Receiver.send_metadata, Sender.send = _stall(Receiver.send_metadata), _stall(Sender.send)
+UnifiedRadixCache.checkpoint = _lag(UnifiedRadixCache.checkpoint)

@@ -6,7 +6,6 @@ import importlib
 import json
 import multiprocessing
 import os
-import pkgutil
 import time
 from pathlib import Path
 
@@ -35,6 +34,7 @@ def _report(scheduler):
         return
     queue = scheduler.disagg_prefill_bootstrap_queue or scheduler.disagg_decode_prealloc_queue
     pages, rows = scheduler.token_to_kv_pool_allocator, queue.req_to_metadata_buffer_idx_allocator
+    queue.kv_manager.collect()
     pool = getattr(queue.token_to_kv_pool, "full_kv_pool", queue.token_to_kv_pool)
     slots = (pool.kv_buffer if queue.is_mla_backend else pool.k_buffer)[0]
     account = dict(
@@ -83,6 +83,6 @@ def serve(arguments):
     """As `python -m sglang.launch_server`."""
     importlib.import_module("rig.kernels")
     load_plugins()
-    if hook := os.environ.get("RIG_HOOK"):
-        pkgutil.resolve_name(hook)()
+    if "RIG_FAULTS" in os.environ:
+        importlib.import_module("rig.faults")
     run_server(prepare_server_args(arguments))

@@ -18,6 +18,8 @@ _COMMON = dict(
 )
 _KINDS = dict(
     gqa=("qwen3", {}),
+    # At 64 KiB a token, a long prompt is more than the kernel's socket buffers hold.
+    wide=("qwen3", dict(num_key_value_heads=8, head_dim=256, initializer_range=0.1)),
     window=(
         "olmo2",
         dict(

@@ -1,5 +1,6 @@
 """A prefill and a decode server, and the single server whose answers they must give."""
 
+import copy
 import random
 
 import pytest
@@ -10,6 +11,11 @@ from .servers import Server
 def prompt(length, seed=None):
     """A new one each time, unless `seed` is given."""
     return random.Random(seed).choices(range(3, 512), k=length)
+
+
+def prompts():
+    """One token, whole pages, a page and a bit, and several chunks."""
+    return [prompt(length, length) for length in (1, 16, 33, 150)]
 
 
 def answer(reply):
@@ -27,17 +33,23 @@ def failure(reply):
 
 
 class Pair:
-    def __init__(self, fleet, kind, prefill="", decode="", both="", **decode_environment):
+    def __init__(self, fleet, kind, prefill="", decode="", both="", settings=None):
+        """`settings` are kvferry's, on prefill."""
         self.fleet, model = fleet, fleet.model(kind)
         self.single = fleet.start(Server, f"{kind}-single", model, flags=both)
-        self.prefill = fleet.start(Server, f"{kind}-prefill", model, "prefill", f"{both} {prefill}")
-        self.decode = fleet.start(
-            Server, f"{kind}-decode", model, "decode", f"{both} {decode}", **decode_environment
+        self.prefill = fleet.start(
+            Server, f"{kind}-prefill", model, "prefill", f"{both} {prefill}", settings
         )
+        self.decode = fleet.start(Server, f"{kind}-decode", model, "decode", f"{both} {decode}")
         for server in (self.single, self.prefill, self.decode):
             server.ready()
 
-    def post(self, tokens, room=None, **more):
+    def with_decode(self, decode):
+        other = copy.copy(self)
+        other.decode = decode
+        return other
+
+    def post(self, tokens, /, room=None, **more):
         """Does what a router does, and returns the futures of prefill's reply and decode's."""
         room = room or self.prefill.room()
         return [it.post(tokens, **room, **more) for it in (self.prefill, self.decode)]

@@ -6,6 +6,7 @@ import math
 import random
 import re
 import shutil
+import signal
 import socket
 import sys
 import uuid
@@ -59,6 +60,7 @@ class Server(Service):
     def __init__(self, log, model, mode=None, flags="", settings=None, **environment):
         port, self.bootstrap_port = free_port(), free_port()
         self._gate, self._probe = Path(log).with_suffix(".gate"), Path(log).with_suffix(".probe")
+        self._faults = Path(log).with_suffix(".faults")
         self._ranks = math.prod(map(int, re.findall(r"--[tp]p-size (\d+)", flags)))
         arguments = f"""
             --model-path {model} --host 127.0.0.1 --port {port} --device cpu --dtype float32
@@ -71,11 +73,12 @@ class Server(Service):
             arguments += f"""
                 --disaggregation-mode {mode} --disaggregation-transfer-backend kvferry
                 --disaggregation-bootstrap-port {self.bootstrap_port}
-                --disaggregation-decode-retraction-backup none
+                --disaggregation-decode-retraction-backup none --num-reserved-decode-tokens 16
             """
             # Long enough that no test passes because a deadline freed its pages.
             settings = dict(kv_transfer_timeout=3600, peer_timeout=120) | (settings or {})
-            environment = {"KVFERRY_SGLANG": json.dumps(settings)} | environment
+            ours = {"KVFERRY_SGLANG": json.dumps(settings), "RIG_FAULTS": str(self._faults)}
+            environment = ours | environment
         environment |= {
             "RIG_GATE": str(self._gate),
             "RIG_PROBE": str(self._probe),
@@ -102,6 +105,25 @@ class Server(Service):
         finally:
             self._gate.unlink()
 
+    @contextlib.contextmanager
+    def suffering(self, fault, room, rank=0):
+        """One rank has this fault of `rig.faults`, for one request."""
+        self._faults.mkdir(exist_ok=True)
+        file = self._faults / f"{fault}-{room['bootstrap_room']}-{rank}"
+        file.touch()
+        try:
+            yield
+        finally:
+            file.unlink()
+
+    @contextlib.contextmanager
+    def frozen(self):
+        self.signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.signal(signal.SIGCONT)
+
     def ranks(self):
         """Each rank's account of itself, from `rig.launcher`."""
 
@@ -116,6 +138,29 @@ class Server(Service):
         accounts = [json.loads(it.read_text()) for it in sorted(done.glob("*.json"))]
         shutil.rmtree(done)
         return accounts
+
+    def until_queued(self):
+        until(lambda: not any(it["is_idle"] for it in self.ranks()), "the request is queued")
+
+    def slots(self):
+        """For each rank, a sum of each slot of its pool."""
+        return [it["slots"] for it in self.ranks()]
+
+    def until_written(self, before, tokens):
+        """Waits until each rank has had exactly this many of its `slots` rewritten."""
+
+        def written():
+            ranks = zip(before, self.slots(), strict=True)
+            return [sum(a != b for a, b in zip(*it, strict=True)) for it in ranks]
+
+        until(lambda: written() == [tokens] * self._ranks, f"{tokens} tokens have landed")
+
+    def until_holding(self, tokens):
+        """Waits until each rank has exactly this many slots that it can neither give nor evict."""
+        until(
+            lambda: [it["taken"] for it in self.ranks()] == [tokens] * self._ranks,
+            f"each rank of {self.log.stem} holds {tokens} tokens",
+        )
 
     def until_idle(self):
         """No rank has a request, or a page that is neither free nor in its prefix cache."""
