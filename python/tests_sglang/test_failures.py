@@ -28,9 +28,10 @@ def pair(servers):
     servers.check(tokens, servers.decode.post(tokens, 2, **room))
 
 
-def test_a_chunk_lands_before_the_next_is_computed(pair):
+def test_chunks_land_before_the_prompt_is_computed(pair):
     tokens, before = prompt(100, "chunks"), pair.decode.slots()
-    with pair.prefill.stopping_after(2 * CHUNK):
+    # The overlap scheduler sends a chunk once it has launched the next.
+    with pair.prefill.stopping_after(3 * CHUNK):
         _, received = pair.post(tokens)
         pair.decode.until_written(before, 2 * CHUNK)
         assert not received.done()
@@ -39,7 +40,7 @@ def test_a_chunk_lands_before_the_next_is_computed(pair):
 
 def test_a_page_that_the_prefix_cache_may_yet_free_moves_later(pair):
     room, tokens, before = pair.prefill.room(), prompt(100, "lag"), pair.decode.slots()
-    with pair.prefill.suffering("lag", room), pair.prefill.stopping_after(2 * CHUNK) as stopped:
+    with pair.prefill.suffering("lag", room), pair.prefill.stopping_after(3 * CHUNK) as stopped:
         _, received = pair.post(tokens, room)
         stopped()
         pair.decode.until_written(before, 2 * CHUNK - 16)
@@ -157,7 +158,7 @@ def test_decode_aborts_while_prefill_is_frozen(pair):
     room, before = pair.prefill.room(), pair.decode.slots()
     with pair.prefill.stopping_after(2 * CHUNK):
         sent, received = pair.post(prompt(100), room)
-        pair.decode.until_written(before, 2 * CHUNK)
+        pair.decode.until_written(before, CHUNK)
         with pair.prefill.frozen():
             pair.decode.call("/abort_request", rid=room["rid"])
             assert "abort" in failure(received)

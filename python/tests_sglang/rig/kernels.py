@@ -60,6 +60,8 @@ mla.AttentionBackendRegistry.register("torch_native", mla._dispatch_mla_subtype)
 GroupCoordinator.all_to_all_single = GroupCoordinator._all_to_all_single
 # Attention DP pads its batches with this length.
 TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda _: 1
+# The overlap scheduler runs on a CPU, but for this one use of CUDA before it sends a cached prefix.
+torch.cuda.Event = torch.cpu.Event
 # Every recurrent model imports the kernels of gated delta nets.
 for name in (
     "fused_sigmoid_gating_delta_rule_update_cpu",

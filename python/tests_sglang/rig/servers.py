@@ -64,7 +64,7 @@ class Server(Service):
         self._ranks = math.prod(map(int, re.findall(r"--[tp]p-size (\d+)", flags)))
         arguments = f"""
             --model-path {model} --host 127.0.0.1 --port {port} --device cpu --dtype float32
-            --attention-backend torch_native --disable-overlap-schedule --max-total-tokens 2048
+            --attention-backend torch_native --max-total-tokens 2048
             --context-length 1024 --max-running-requests 8 --grammar-backend none
             --max-mamba-cache-size 32
             --mem-fraction-static 0.99 --log-level-http warning --nccl-port {free_port()}
