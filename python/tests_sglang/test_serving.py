@@ -19,6 +19,13 @@ from rig.servers import until
 )
 def test_each_kind_of_cache(fleet, kind, prefill, decode, both):
     pair = Pair(fleet, kind, f"{prefill} --chunked-prefill-size 64", decode, both)
+    room = pair.prefill.room()
+    with pair.prefill.stopping_after(128) as stopped:
+        sent, received = pair.post(prompt(900), room)
+        stopped()
+        pair.prefill.call("/abort_request", rid=room["rid"])
+    assert "abort" in failure(sent)
+    assert "cancelled" in failure(received)
     pair.serves(*prompts())
     pair.until_idle()
 
