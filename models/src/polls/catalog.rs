@@ -70,7 +70,7 @@ pub const MODELS: &[Model] = &[
     Model {
         name: "polls-idle",
         bounds: "2 ranks, 2 receives that may fail or be dropped; one rank never waits or polls",
-        states: 1_722_804,
+        states: 2_795_914,
         scripts: &[
             &[Submit(receive(1)), Submit(receive(2)), Wait(2)],
             &[Submit(receive(1)), Submit(receive(2))],
@@ -82,7 +82,7 @@ pub const MODELS: &[Model] = &[
         name: "polls-late",
         bounds: "2 ranks, 2 sends whose deadlines may pass, and 1 poll; one rank submits a send \
             only after the poll",
-        states: 773_565,
+        states: 907_909,
         scripts: &[
             &[Submit(send(1)), Submit(send(2)), Poll(Ctx, ALL), Wait(1), Wait(2)],
             &[Submit(send(2)), Poll(Ctx, ALL), Submit(send(1)), Wait(2), Wait(1)],
@@ -93,7 +93,7 @@ pub const MODELS: &[Model] = &[
     Model {
         name: "polls-prepare",
         bounds: "2 ranks, a prepare of 1 id, its rejection, a send and a poll; any call may be left",
-        states: 147_408,
+        states: 152_574,
         scripts: &[&[Prepare(&[1]), Reject(1), Submit(send(2)), Poll(Ctx, 1)] as &[_]; 2],
         options: &[Leaving, UnaskedRounds],
         reaches: &[AskedSomeRanks, WithdrawnElsewhere, UnreportableEnded, LeftCallEnded],
@@ -101,7 +101,7 @@ pub const MODELS: &[Model] = &[
     Model {
         name: "polls-left",
         bounds: "2 ranks, a detached send and receive, and 3 polls, any of which may be left",
-        states: 849_418,
+        states: 1_033_270,
         scripts: &[&[
             Submit(send(1).detached()), Submit(receive(2).detached()),
             Poll(Ctx, 1), Poll(Gen, ALL), Poll(Ctx, 0),
@@ -182,7 +182,7 @@ pub const MODELS: &[Model] = &[
     Model {
         name: "reports-team-detached",
         bounds: "the same with a detached send, whose report may be lost",
-        states: 247_041,
+        states: 311_041,
         scripts: &[
             &[Submit(send(1).busy().detached()), Poll(Ctx, 1), Wait(1), Poll(Ctx, 0)],
             &[Submit(send(1).detached()), Poll(Ctx, 1), Poll(Ctx, 0)],
