@@ -69,7 +69,10 @@ class Peer:
 
 
 def bench(binary: str, backend: str, on_gpu: bool, case: Case, runs: int) -> dict[str, float]:
-    command = [binary, "bench", "--json", f"--backend={backend}", f"--runs={runs}"]
+    """A name such as `shm-heap` keeps the pools in the engine's own memory."""
+    name, on_heap = backend.removesuffix("-heap"), backend.endswith("-heap")
+    command = [binary, "bench", "--json", f"--backend={name}", f"--runs={runs}"]
+    command += ["--engine-memory"] * on_heap
     command += [f"--memory={'cuda' if on_gpu else 'host'}", *case.flags.split()]
     result = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
     return {backend: result["gbps"], f"{backend} ceiling": result["ceiling_gbps"]}
@@ -86,7 +89,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kvferry", default="target/release/kvferry")
     parser.add_argument("--gpu", action="store_true")
-    parser.add_argument("--backends", nargs="*", help="default: cuda, or shm ucx tcp")
+    parser.add_argument("--backends", nargs="*", help="default: cuda, or shm shm-heap ucx tcp")
     parser.add_argument("--fragments", type=int, nargs="*", default=[256, 4 * KIB, 32 * KIB, MIB])
     parser.add_argument("--tokens", type=int, nargs="*", default=[128, 2048])
     parser.add_argument("--rounds", type=int, default=3)
@@ -101,7 +104,7 @@ def main() -> None:
     else:
         if [name for _, name in socket.if_nameindex() if name.startswith(("e", "w", "ib"))]:
             sys.exit("Mooncake listens on every address: use a network namespace with only lo")
-        total, backends = 256 * MIB, args.backends or ["shm", "ucx", "tcp"]
+        total, backends = 256 * MIB, args.backends or ["shm", "shm-heap", "ucx", "tcp"]
         peers = [Peer("nixl", False, total, 1 << 16), Peer("mooncake", False, total, 1 << 13)]
     cases = [plain(fragment, total) for fragment in args.fragments]
     cases += [case for tokens in args.tokens for case in models(tokens)]

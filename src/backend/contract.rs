@@ -27,7 +27,8 @@ pub trait Copier {
     ///
     /// # Safety
     /// The ends of the tile that the task uses must be mapped for this copier until
-    /// [`poll`](Self::poll) reports the job, and nothing else may use a copy's destination.
+    /// [`poll`](Self::poll) reports the job, and nothing else may use a copy's destination. Only
+    /// the host's copier takes a source in another process.
     unsafe fn start(&mut self, job: JobId, task: Task, tile: &Tile) -> Result<()>;
 
     /// Reports the jobs that touch memory no more, in any order, with a digest or else 0.
@@ -112,4 +113,9 @@ pub trait Path {
 pub trait Mapping: Send {
     /// Each region's address. Each is at least as large as was asked for.
     fn bases(&self) -> &[u64];
+
+    /// The peer's process, if the regions are not mapped and those addresses are its own.
+    fn process(&self) -> Option<u32> {
+        None
+    }
 }

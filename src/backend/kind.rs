@@ -13,7 +13,8 @@ use crate::error::{error, printable};
 pub enum Backend {
     /// Gen maps ctx's device pool by CUDA IPC, and one kernel reshards it. One host.
     Cuda,
-    /// Gen maps ctx's host pool and copies once. One host, and memory that kvferry allocated.
+    /// Gen copies once from ctx's host pool, on one host. It maps memory that kvferry allocated, and
+    /// has the kernel read an engine's own.
     Shm,
     /// Chunks travel as UCX active messages.
     Ucx,

@@ -22,7 +22,7 @@ pub use element::Element;
 pub use geometry::{Geometry, Order, Paging, Shard, Tensor};
 pub(crate) use pages::Pages;
 pub use plan::{Plan, Tiles};
-pub use route::{HeadRoute, Pairing, route};
+pub use route::{HeadRoute, Pairing, mean_run, route};
 pub use tile::{End, HeadCopy, Place, Span, Tile};
 
 use crate::Result;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Buffer, HeadCopy, Layout, Lifetime, Pages, Place};
+use super::{Buffer, HeadCopy, Layout, Lifetime, Pages, Place, Span, Tile};
 use crate::Result;
 use crate::error::{ensure, error};
 use crate::limits::{MAX_HEAD_BYTES, MAX_LEGS};
@@ -184,14 +184,7 @@ impl Pairing {
                 "{route:?} does not fit {from} and {to}"
             );
             check_match(&src, from, &dst, to)?;
-            let copy = HeadCopy {
-                src: place(from, src_bases, heads.start),
-                dst: place(to, dst_bases, heads.start),
-                heads: heads.len() as u32,
-                head_bytes: to.head_bytes() as u32,
-                number,
-                token_major: from.token_stride > from.head_stride,
-            };
+            let copy = head_copy((from, src_bases), (to, dst_bases), heads, number);
             let (src_group, src_pages) = (from.group as usize, Pages::of(from, src.group_of(from)));
             let (dst_group, dst_pages) = (to.group as usize, Pages::of(to, dst.group_of(to)));
             let key = (src_group, dst_group, src_pages, dst_pages);
@@ -207,6 +200,44 @@ impl Pairing {
     }
 }
 
-fn place(buffer: &Buffer, bases: &[u64], first_head: u32) -> Place {
-    Place::of(buffer, bases.get(buffer.region as usize).copied().unwrap_or(0), first_head)
+fn head_copy(
+    src: (&Buffer, &[u64]),
+    dst: (&Buffer, &[u64]),
+    heads: &Range<u32>,
+    number: u32,
+) -> HeadCopy {
+    let place = |(buffer, bases): (&Buffer, &[u64])| {
+        Place::of(buffer, bases.get(buffer.region as usize).copied().unwrap_or(0), heads.start)
+    };
+    HeadCopy {
+        src: place(src),
+        dst: place(dst),
+        heads: heads.len() as u32,
+        head_bytes: dst.0.head_bytes() as u32,
+        number,
+        token_major: src.0.token_stride > src.0.head_stride,
+    }
+}
+
+/// The mean length of the runs that are contiguous on both sides, if gen took full pages of every
+/// head that the two ranks share.
+pub fn mean_run(src: &Layout, dst: &Layout) -> u64 {
+    let sources: HashMap<_, _> = src.buffers().iter().map(|it| ((it.layer, it.role), it)).collect();
+    let (mut bytes, mut runs) = (0.0, 0.0);
+    for to in dst.buffers() {
+        let Some(&from) = sources.get(&(to.layer, to.role)) else { continue };
+        let heads = from.heads.start.max(to.heads.start)..from.heads.end.min(to.heads.end);
+        if heads.is_empty() {
+            continue;
+        }
+        let rows = |layout: &Layout, buffer| Pages::of(buffer, layout.group_of(buffer)).rows;
+        let tokens = rows(src, from).min(rows(dst, to));
+        let span = Span { tokens, ..Span::default() };
+        let copy = head_copy((from, &[]), (to, &[]), &heads, 0);
+        for page in Tile::new(vec![copy], vec![span].into(), 0..1).all_runs() {
+            bytes += page.bytes as f64 * page.count() as f64;
+            runs += page.count() as f64;
+        }
+    }
+    (bytes / runs) as u64
 }

@@ -58,7 +58,7 @@ impl HeadCopy {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
 pub struct Span {
     pub src_block: u32,
@@ -123,11 +123,13 @@ pub struct Tile {
     batch: Arc<Vec<Span>>,
     range: Range<usize>,
     packed: Option<End>,
+    /// The process whose addresses the source has, unless that is this one.
+    pub source_process: Option<u32>,
 }
 
 impl Tile {
     pub fn new(copies: Vec<HeadCopy>, batch: Arc<Vec<Span>>, range: Range<usize>) -> Self {
-        Self { copies, batch, range, packed: None }
+        Self { copies, batch, range, packed: None, source_process: None }
     }
 
     pub fn copies(&self) -> &[HeadCopy] {

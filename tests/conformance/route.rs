@@ -128,6 +128,7 @@ routes! {
     [] shm: Shm, Host to Host, all, all;
     [] tcp_engine_memory: Tcp, Engine to Engine, all, essential;
     [] shm_into_engine_memory: Shm, Host to Engine, all, essential;
+    [] shm_from_engine_memory: Shm, Engine to Engine, all, essential;
     [ignore = "needs UCX"] ucx: Ucx, Host to Engine, all, all;
     [ignore = "needs a GPU"] gpu_cuda: Cuda, Cuda to Cuda, all, all;
     [ignore = "needs a GPU"] gpu_tcp: Tcp, Cuda to Cuda, all, essential;

@@ -37,3 +37,22 @@ fn a_live_ctx_whose_pool_cannot_be_mapped_is_incompatible() {
     assert_error(&error, Cause::Incompatible, "share none");
     assert_eq!(error.detail().matches("shm:").count(), 1, "{error}");
 }
+
+#[test]
+fn an_engine_s_memory_is_read_only_where_its_runs_are_long() {
+    let link = |tokens_per_block, order| {
+        let model = Geometry::attention(1, 4, 128, Element::Bf16);
+        let spec = spec(&model, Backend::Shm).with(|config| config.backends.push(Backend::Tcp));
+        let paging = Paging::new(32, tokens_per_block);
+        let ctx = spec.clone().paging(paging).storage(Storage::Engine).start();
+        let decode = spec.paging(paging.with_order(order)).start();
+        transfer(&ctx, &decode, 1, FEW);
+        decode[0].status().links.remove(0)
+    };
+    let read = link(4, Order::Hnd);
+    assert_eq!((read.backend, &*read.transport), (Some(Backend::Shm), "reads of ctx's memory"));
+    for (packed, run) in [(link(32, Order::Nhd), 256), (link(2, Order::Hnd), 2048)] {
+        assert_eq!(packed.backend, Some(Backend::Tcp));
+        assert!(packed.why.contains(&format!("runs of {run} bytes")), "{}", packed.why);
+    }
+}

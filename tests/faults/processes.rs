@@ -62,9 +62,9 @@ fn begin_to_receive(decode: &Rank, ticket: &str) -> Receiving {
     receive
 }
 
-fn play_ctx(backend: Backend, line: &mut Line) {
+fn play_ctx(backend: Backend, storage: Storage, line: &mut Line) {
     let address = line.hear();
-    let ctx = large(backend).with(|config| config.listen = address).start();
+    let ctx = large(backend).storage(storage).with(|config| config.listen = address).start();
     if line.hear() == "stream" {
         let stream = send_nearly_all(&ctx[0]);
         line.say(stream.ticket());
@@ -76,9 +76,9 @@ fn play_ctx(backend: Backend, line: &mut Line) {
     line.hear();
 }
 
-fn gen_outlives(backend: Backend, signal: i32) {
+fn gen_outlives(backend: Backend, storage: Storage, signal: i32) {
     let start = |address: &str, task| {
-        let mut ctx = Process::start(|line| play_ctx(backend, line));
+        let mut ctx = Process::start(|line| play_ctx(backend, storage, line));
         ctx.line.say(address);
         ctx.line.say(task);
         ctx
@@ -89,7 +89,7 @@ fn gen_outlives(backend: Backend, signal: i32) {
     let decode = survivor(backend, signal);
     let before = resources();
     let receive = begin_to_receive(&decode[0], &ctx.line.hear());
-    assert_eq!(resources().1 > before.1, backend == Backend::Shm);
+    assert_eq!(resources().1 > before.1, (backend, storage) == (Backend::Shm, Storage::Host));
     ctx.signal(signal);
     assert_eq!(receive_error(&decode[0], receive).cause(), Cause::PeerLost);
     await_release(&decode[0], before);
@@ -106,11 +106,21 @@ fn gen_outlives(backend: Backend, signal: i32) {
 }
 
 fn gen_outlives_a_killed_ctx(backend: Backend) {
-    alone(|| gen_outlives(backend, SIGKILL));
+    alone(|| gen_outlives(backend, Storage::Host, SIGKILL));
 }
 
 fn gen_outlives_a_stopped_ctx(backend: Backend) {
-    alone(|| gen_outlives(backend, SIGSTOP));
+    alone(|| gen_outlives(backend, Storage::Host, SIGSTOP));
+}
+
+#[test]
+fn gen_outlives_a_killed_ctx_whose_own_memory_it_reads() {
+    alone(|| gen_outlives(Backend::Shm, Storage::Engine, SIGKILL));
+}
+
+#[test]
+fn gen_outlives_a_stopped_ctx_whose_own_memory_it_reads() {
+    alone(|| gen_outlives(Backend::Shm, Storage::Engine, SIGSTOP));
 }
 
 fn play_gen(backend: Backend, signal: i32, line: &mut Line) {

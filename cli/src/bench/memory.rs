@@ -6,9 +6,11 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use cudarc::driver::{CudaContext, result as cuda};
-use kvferry::{Memory, Pool};
+use kvferry::{Layout, Memory, Pool, Region};
 
 use crate::image::POISON;
+
+const PAGE: usize = 4096;
 
 /// A pool's only region, while no request is open. Device work has ended when a call returns.
 pub struct Raw<'a> {
@@ -22,6 +24,16 @@ pub struct Raw<'a> {
 pub fn device_of(pool: &Pool) -> Result<Option<Arc<CudaContext>>> {
     let Memory::Cuda(ordinal) = pool.regions()[0].memory() else { return Ok(None) };
     Ok(Some(CudaContext::new(ordinal as usize)?))
+}
+
+/// A pool on the heap, full of poison.
+pub fn heap_pool(layout: Layout) -> Result<Pool> {
+    let bytes = layout.region_sizes()[0];
+    let mut memory = vec![POISON; bytes as usize + PAGE];
+    let start = memory.as_mut_ptr().map_addr(|address| address.next_multiple_of(PAGE));
+    // SAFETY: the region owns the vector, whose bytes stay where they are.
+    let region = unsafe { Region::from_raw(Memory::Host, start, bytes, memory) }?;
+    Ok(Pool::from_regions(layout, vec![region])?)
 }
 
 fn finish() -> Result<()> {

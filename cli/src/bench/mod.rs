@@ -54,6 +54,9 @@ pub struct Args {
     /// On the GPU, time a request that finds the ranks idle, and not one that follows another
     #[arg(long)]
     cold: bool,
+    /// Keep host pools on the heap, as an engine does, and not in memory that peers can map
+    #[arg(long)]
+    engine_memory: bool,
     #[command(flatten)]
     cache: CacheArgs,
     #[command(flatten)]
@@ -72,6 +75,7 @@ pub struct Schedule {
     /// Each timed request directly follows an untimed one, as on a busy server. A GPU transfer is
     /// so short that waking threads and refilling their caches after a check would be much of it.
     lead_in: bool,
+    engine_memory: bool,
 }
 
 /// When one gen rank began and ended.
@@ -122,7 +126,12 @@ pub fn run(args: Args) -> Result<Summary> {
     })?;
 
     let rounds = WARM_UP_ROUNDS + args.runs;
-    let schedule = Schedule { rounds, lead_in: job.memory == MemoryKind::Cuda && !args.cold };
+    let on_gpu = job.memory == MemoryKind::Cuda;
+    if args.engine_memory && on_gpu {
+        return Err(BadInput("--engine-memory is for pools on the host".into()).into());
+    }
+    let schedule =
+        Schedule { rounds, lead_in: on_gpu && !args.cold, engine_memory: args.engine_memory };
     let mut ranks = Ranks::start("bench-rank", &Assignment::all_local(&job)?, &schedule)?;
     ranks.form_teams()?;
     let (mut ours, mut ceiling, mut exchanges) = (Vec::new(), Vec::new(), Vec::new());

@@ -8,7 +8,7 @@ use kvferry::{
 };
 
 use super::ceiling::{Kind, Replica, Stream};
-use super::memory::{Raw, device_of};
+use super::memory::{Raw, device_of, heap_pool};
 use super::shuffle::{self, Origins, Paged};
 use super::{Lap, Schedule, now};
 use crate::cache::Cache;
@@ -24,7 +24,11 @@ const LEAD_IN: u64 = 1 << 32;
 
 pub fn run(rank: &mut Rank, schedule: Schedule) -> Result<()> {
     let cache = rank.job.open_cache()?;
-    let pool = rank.pool(&cache)?;
+    let pool = if schedule.engine_memory {
+        heap_pool(rank.job.layout(&cache, rank.id)?)
+    } else {
+        rank.pool(&cache)
+    }?;
     let transceiver = match rank.id.side {
         Side::Ctx => send(rank, &cache, &pool, schedule)?,
         Side::Gen => receive(rank, &cache, &pool, schedule)?,
@@ -45,7 +49,7 @@ pub(super) fn timed<T>(at: Duration, work: impl FnOnce() -> Result<T>) -> Result
 }
 
 fn send(rank: &mut Rank, cache: &Cache, pool: &Pool, schedule: Schedule) -> Result<Transceiver> {
-    let Schedule { rounds, lead_in } = schedule;
+    let Schedule { rounds, lead_in, .. } = schedule;
     let (job, layout, device) = (rank.job.clone(), pool.layout(), device_of(pool)?);
     // SAFETY: the pool has no transceiver yet.
     let (mut raw, mut scratch) = (unsafe { Raw::new(pool, device.as_ref()) }, Vec::new());
@@ -86,7 +90,7 @@ fn send(rank: &mut Rank, cache: &Cache, pool: &Pool, schedule: Schedule) -> Resu
 }
 
 fn receive(rank: &mut Rank, cache: &Cache, pool: &Pool, schedule: Schedule) -> Result<Transceiver> {
-    let Schedule { rounds, lead_in } = schedule;
+    let Schedule { rounds, lead_in, .. } = schedule;
     let (job, layout, device) = (rank.job.clone(), pool.layout(), device_of(pool)?);
     let kind = Kind::of(&job);
     let replica =

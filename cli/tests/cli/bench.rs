@@ -32,6 +32,7 @@ fn workloads(backend: &str, memory: &str, ceiling: &str) {
 #[test]
 fn shm_is_set_against_a_copy_of_the_fragments() {
     workloads("shm", "host", "same fragments");
+    workloads("shm", "host --engine-memory", "same fragments");
     bench("--model tiny-hybrid --tokens 50 --ctx pp2", "shm", 116_352, "same fragments");
 }
 

@@ -7,22 +7,22 @@ use std::sync::PoisonError;
 use crate::backend::{JobId, Wake};
 use crate::sync::{Condvar, Mutex, MutexGuard};
 
-struct Queue<T> {
+struct Queue<T, R> {
     waiting: VecDeque<(JobId, T)>,
     /// Jobs that the helper has finished.
-    finished: Vec<JobId>,
+    finished: Vec<(JobId, R)>,
     driver_asleep: bool,
     helper_asleep: bool,
     closed: bool,
 }
 
-pub struct Backlog<T> {
-    state: Mutex<Queue<T>>,
+pub struct Backlog<T, R> {
+    state: Mutex<Queue<T, R>>,
     filled: Condvar,
     driver: Wake,
 }
 
-impl<T> Backlog<T> {
+impl<T, R> Backlog<T, R> {
     pub fn new(driver: Wake) -> Self {
         let state = Queue {
             waiting: VecDeque::new(),
@@ -34,7 +34,7 @@ impl<T> Backlog<T> {
         Self { state: Mutex::new(state), filled: Condvar::new(), driver }
     }
 
-    fn lock(&self) -> MutexGuard<'_, Queue<T>> {
+    fn lock(&self) -> MutexGuard<'_, Queue<T, R>> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -50,12 +50,9 @@ impl<T> Backlog<T> {
     }
 
     /// For the driver: runs one waiting job, and returns every job that has finished.
-    pub fn work(&self, run: impl FnOnce(T)) -> Vec<JobId> {
+    pub fn work(&self, run: impl FnOnce(T) -> R) -> Vec<(JobId, R)> {
         let next = self.lock().waiting.pop_front();
-        let own = next.map(|(job, work)| {
-            run(work);
-            job
-        });
+        let own = next.map(|(job, work)| (job, run(work)));
         let mut state = self.lock();
         state.driver_asleep = false;
         state.finished.drain(..).chain(own).collect()
@@ -69,7 +66,7 @@ impl<T> Backlog<T> {
     }
 
     /// For the helper: runs jobs until [`close`](Self::close).
-    pub fn help(&self, run: impl Fn(T)) {
+    pub fn help(&self, run: impl Fn(T) -> R) {
         let mut state = self.lock();
         while !state.closed {
             let Some((job, work)) = state.waiting.pop_front() else {
@@ -78,9 +75,9 @@ impl<T> Backlog<T> {
                 continue;
             };
             drop(state);
-            run(work);
+            let result = run(work);
             state = self.lock();
-            state.finished.push(job);
+            state.finished.push((job, result));
             if std::mem::take(&mut state.driver_asleep) {
                 self.driver.wake_by_ref();
             }
@@ -103,7 +100,7 @@ mod tests {
         (0..3).for_each(|job| backlog.push(job, ()));
         let mut reported = Vec::new();
         while !backlog.rest() {
-            reported.extend(backlog.work(|()| {}));
+            reported.extend(backlog.work(|()| {}).into_iter().map(|(job, ())| job));
         }
         assert_eq!(reported, [0, 1, 2]);
     }
@@ -139,7 +136,7 @@ mod races {
                 if backlog.rest() {
                     waker.sleep();
                 }
-                for job in backlog.work(|index| memory[index].with_mut(|_| {})) {
+                for (job, ()) in backlog.work(|index| memory[index].with_mut(|_| {})) {
                     memory[job as usize].with(|_| reported.push(job));
                 }
             }

@@ -9,6 +9,7 @@ use std::thread::JoinHandle;
 use super::backlog::Backlog;
 use super::{checksum, copy};
 use crate::Result;
+use crate::backend::shm::private;
 use crate::backend::{Copier, JobId, Task, Wake};
 use crate::layout::Tile;
 
@@ -17,7 +18,7 @@ const SHARED_FROM: u64 = 64 << 10;
 
 pub struct HostCopier {
     ended: Vec<(JobId, Result<u64>)>,
-    backlog: Arc<Backlog<Tile>>,
+    backlog: Arc<Backlog<Tile, Result<u64>>>,
     /// Started by the first copy that it could take. If that fails, the driver copies alone.
     helper: Option<io::Result<JoinHandle<()>>>,
 }
@@ -28,9 +29,22 @@ impl HostCopier {
     }
 }
 
-fn start_helper(backlog: Arc<Backlog<Tile>>) -> io::Result<JoinHandle<()>> {
+/// # Safety
+/// As [`copy`], but a source in another process may be anything.
+unsafe fn run(tile: &Tile) -> Result<u64> {
+    // SAFETY: the caller makes the same promise.
+    unsafe {
+        match tile.source_process {
+            Some(process) => private::read(process, tile)?,
+            None => copy(tile),
+        }
+    }
+    Ok(0)
+}
+
+fn start_helper(backlog: Arc<Backlog<Tile, Result<u64>>>) -> io::Result<JoinHandle<()>> {
     // SAFETY: the caller of `start` vouches for a tile until its job is reported.
-    let help = move || backlog.help(|tile| unsafe { copy(&tile) });
+    let help = move || backlog.help(|tile| unsafe { run(&tile) });
     let helper = std::thread::Builder::new().name("kvferry-copy".into()).spawn(help);
     helper.inspect_err(|why| tracing::warn!(%why, "cannot start a second thread for copies"))
 }
@@ -43,11 +57,8 @@ impl Copier for HostCopier {
                 self.helper.get_or_insert_with(|| start_helper(self.backlog.clone()));
                 self.backlog.push(job, tile.clone());
             }
-            Task::Copy => {
-                // SAFETY: the caller vouches for both ends.
-                unsafe { copy(tile) };
-                self.ended.push((job, Ok(0)));
-            }
+            // SAFETY: the caller vouches for both ends.
+            Task::Copy => self.ended.push((job, unsafe { run(tile) })),
             // SAFETY: the caller vouches for this end.
             Task::Digest(end) => self.ended.push((job, Ok(unsafe { checksum(tile, end) }))),
         }
@@ -57,8 +68,7 @@ impl Copier for HostCopier {
     fn poll(&mut self, ended: &mut Vec<(JobId, Result<u64>)>) {
         ended.append(&mut self.ended);
         // SAFETY: the caller of `start` vouches for a tile until its job is reported.
-        let copied = self.backlog.work(|tile| unsafe { copy(&tile) });
-        ended.extend(copied.into_iter().map(|job| (job, Ok(0))));
+        ended.extend(self.backlog.work(|tile| unsafe { run(&tile) }));
     }
 
     fn arm(&mut self) -> bool {

@@ -40,7 +40,8 @@ fn export(export: &mut Option<Export>, pool: &Pool, version: u16) -> Result<Vec<
 
 /// Peer access between two GPUs can open, and then give wrong bytes (R43).
 fn import(device: Arc<Device>, version: u16) -> Import {
-    Box::new(move |connect_info, sizes| {
+    Box::new(move |connect_info, source| {
+        let sizes = &source.region_sizes();
         if version == 1 {
             return device.import(connect_info, sizes);
         }

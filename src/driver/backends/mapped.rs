@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
 use super::provider::Import;
+use crate::Layout;
 use crate::backend::{Chores, Mapping, Pending, lock};
 
 /// How many mappings each link has, counting those that are being made or undone.
@@ -37,13 +38,14 @@ impl Mappings {
         &self,
         link: u64,
         import: Import,
-        (connect_info, sizes): (Vec<u8>, Vec<u64>),
+        connect_info: Vec<u8>,
+        source: Arc<Layout>,
         chores: &Chores,
     ) -> Pending<Box<dyn Mapping>> {
         *lock(&self.counts).entry(link).or_default() += 1;
         let (claim, for_unmapping) = (MappingCount(self.clone(), link), chores.clone());
         chores.ask(move || {
-            let held = Some((import(&connect_info, &sizes)?, claim));
+            let held = Some((import(&connect_info, &source)?, claim));
             Ok(Box::new(PeerMapping { held, chores: for_unmapping }) as _)
         })
     }
@@ -64,6 +66,10 @@ impl Drop for MappingCount {
 impl Mapping for PeerMapping {
     fn bases(&self) -> &[u64] {
         self.held.as_ref().map_or(&[], |(mapping, _)| mapping.bases())
+    }
+
+    fn process(&self) -> Option<u32> {
+        self.held.as_ref()?.0.process()
     }
 }
 
@@ -92,7 +98,9 @@ fn a_link_has_its_mapping_until_another_thread_has_undone_it() {
     let (mappings, chores) = (Mappings::new(Waker::noop().clone()), Chores::default());
     let (unblock, gate) = mpsc::channel();
     let import: Import = Box::new(|_, _| Ok(Box::new(Slow(gate))));
-    let mapping = pollster::block_on(mappings.map(7, import, Default::default(), &chores)).unwrap();
+    let model = crate::Geometry::mla(1, 1, crate::Element::U8);
+    let source = model.layout(crate::Shard::WHOLE, crate::Paging::new(1, 1)).unwrap().into();
+    let mapping = pollster::block_on(mappings.map(7, import, Vec::new(), source, &chores)).unwrap();
     assert_eq!(mapping.bases(), [9]);
     drop(mapping);
     assert!(mappings.has(7) && !mappings.has(8));

@@ -30,7 +30,7 @@ use crate::{Backend, Config, Pool, Result};
 fn provider(backend: Backend) -> Box<dyn Provider> {
     match backend {
         Backend::Cuda => Box::<cuda::CudaProvider>::default(),
-        Backend::Shm => Box::new(shm::ShmProvider),
+        Backend::Shm => Box::<shm::ShmProvider>::default(),
         Backend::Ucx => Box::<ucx::UcxProvider>::default(),
         Backend::Tcp => Box::new(tcp::TcpProvider),
     }

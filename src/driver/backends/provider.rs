@@ -12,7 +12,7 @@ use crate::backend::staging::Arena;
 use crate::backend::tcp::Connection;
 use crate::backend::{Backend, Carrier, Chores, Mapping, Path, Pending};
 use crate::error::error;
-use crate::{Config, Pool, Result, Side};
+use crate::{Config, Layout, Pool, Result, Side};
 
 /// One back end on one rank. What may block goes to its [chores](Resources::chores), and a want of
 /// descriptors or memory is `busy`.
@@ -62,8 +62,8 @@ pub struct Half {
     pub join: Join,
 }
 
-/// Maps ctx's regions, given its connect info and their sizes. It may block.
-pub type Import = Box<dyn FnOnce(&[u8], &[u64]) -> Result<Box<dyn Mapping>> + Send>;
+/// Maps ctx's regions, given its connect info and layout. It may block.
+pub type Import = Box<dyn FnOnce(&[u8], &Layout) -> Result<Box<dyn Mapping>> + Send>;
 
 /// Connects to the peer, given its connect info.
 pub type Connect = Box<dyn FnOnce(Vec<u8>) -> Pending<Connected>>;

@@ -1,24 +1,59 @@
-//! Sets up `shm`: gen maps the segments of ctx's host pool.
+//! Sets up `shm`: gen maps the segments of ctx's host pool, or else has the kernel read that pool.
 
 use std::rc::Rc;
 
-use super::provider::{Half, Join, LinkEnd, Provider, Resources};
+use super::provider::{Half, Import, Join, LinkEnd, Provider, Resources};
 use super::transport::HOST_CHUNK;
-use crate::backend::{Pending, shm};
+use crate::backend::Pending;
+use crate::backend::shm::{self, Segment, private};
 use crate::error::{ensure, error};
-use crate::{Pool, Result, Side, wire};
+use crate::layout::mean_run;
+use crate::{Backend, Pool, Result, Side, wire};
 
-pub struct ShmProvider;
+#[derive(Default)]
+pub struct ShmProvider {
+    /// Made for the first gen that asks for a pool in the engine's own memory.
+    marker: Option<Segment>,
+}
 
-fn export(pool: &Pool) -> Result<Vec<u8>> {
-    let locators: Option<Vec<_>> = pool.regions().iter().map(|region| region.locator()).collect();
-    let foreign = || error!(Unavailable, "the engine's own host memory cannot be shared");
-    wire::encode(&locators.ok_or_else(foreign)?)
+impl ShmProvider {
+    fn export(&mut self, pool: &Pool, version: u16) -> Result<Vec<u8>> {
+        let locators: Option<Vec<_>> = pool.regions().iter().map(|it| it.locator()).collect();
+        if let Some(locators) = locators {
+            return wire::encode(&locators);
+        }
+        ensure!(version > 1, Unavailable, "reading an engine's own memory needs wire version 2");
+        let marker = match &mut self.marker {
+            Some(marker) => marker,
+            none => {
+                none.insert(Segment::create(1).map_err(|why| error!(Busy, "{}", why.detail()))?)
+            }
+        };
+        private::export(marker, pool.bases())
+    }
+}
+
+fn import(resources: &Resources) -> Import {
+    let ours = resources.pool.shared_layout();
+    let can_pack =
+        resources.config.backends.iter().any(|it| [Backend::Ucx, Backend::Tcp].contains(it));
+    Box::new(move |connect_info, source| {
+        if !private::is_export(connect_info) {
+            return shm::import(connect_info, &source.region_sizes());
+        }
+        let run = mean_run(source, &ours);
+        ensure!(
+            run >= private::SHORTEST_RUN || !can_pack,
+            Unavailable,
+            "runs of {run} bytes are too short to read from an engine's own memory"
+        );
+        private::import(connect_info, &source.region_sizes())
+    })
 }
 
 impl Provider for ShmProvider {
     fn probe(&self) -> Result<String> {
-        let segment = shm::Segment::create(1)?;
+        let segment = Segment::create(1)?;
         shm::import(&wire::encode(&vec![segment.locator()])?, &[1])?;
         Ok("anonymous shared memory, opened through /proc".into())
     }
@@ -30,14 +65,15 @@ impl Provider for ShmProvider {
 
     fn prepare(&mut self, resources: &Rc<Resources>, end: LinkEnd) -> Pending<Half> {
         let connect_info = self.start(resources).and_then(|()| match end.side {
-            Side::Ctx => export(&resources.pool),
+            Side::Ctx => self.export(&resources.pool, end.version),
             Side::Gen => Ok(Vec::new()),
         });
         let join = Join::Mapped {
-            import: Box::new(shm::import),
+            import: import(resources),
             tile_bytes: HOST_CHUNK,
             description: "shared memory",
-            // The kernel keeps a segment for as long as anybody maps it.
+            // The kernel keeps a segment for as long as anybody maps it, and checks each read of
+            // other memory.
             pins_pool: false,
         };
         Box::pin(async { Ok(Half { connect_info: connect_info?, join }) })

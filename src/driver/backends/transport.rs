@@ -120,13 +120,16 @@ impl Proposal {
         let mut unproven = None;
         let (kind, tile_bytes, description, pins_pool) = match join {
             Join::Mapped { import, tile_bytes, description, pins_pool } => {
-                let regions = source.as_ref().map(|it| (theirs.connect_info, it.region_sizes()));
-                let mapping = match regions {
-                    Some(regions) => Some(mappings.map(link, import, regions, &chores).await?),
+                let mapping = match source {
+                    Some(source) => Some(
+                        mappings.map(link, import, theirs.connect_info, source, &chores).await?,
+                    ),
                     None => None,
                 };
-                let kind = TransportKind::Mapped(mapping);
-                (kind, tile_bytes, description.into(), pins_pool && source.is_none())
+                let pins_pool = pins_pool && mapping.is_none();
+                let is_read = mapping.as_ref().is_some_and(|it| it.process().is_some());
+                let description = if is_read { "reads of ctx's memory" } else { description };
+                (TransportKind::Mapped(mapping), tile_bytes, description.into(), pins_pool)
             }
             Join::Carried { connect, .. } => {
                 let Connected { carrier, staging, own_path } =

@@ -53,6 +53,9 @@ impl Chunk {
                 staged = Some(buffer);
             }
         }
+        if let TransportKind::Mapped(Some(mapping)) = &transport.kind {
+            tile.source_process = mapping.process();
+        }
         let carried = matches!(transport.kind, TransportKind::Carried(..));
         let digest = transport.checksums.then_some(ChunkStep::Run(Task::Digest(ours)));
         let copies = staged.is_some() || (!carried && side == Side::Gen);

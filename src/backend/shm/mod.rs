@@ -3,6 +3,8 @@
 //! A segment is an anonymous file, so nothing outlives its process. A peer opens it through
 //! `/proc`, which the kernel allows only to the same user.
 
+pub mod private;
+
 use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
