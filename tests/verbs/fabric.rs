@@ -44,6 +44,12 @@ pub fn registrations() -> u64 {
     profile.split_whitespace().nth(1).unwrap().parse().unwrap()
 }
 
+/// How many messages a device has received. What it fetches by RDMA reads is not among them.
+pub fn messages(device: &str) -> u64 {
+    let counter = format!("/sys/class/infiniband/{device}/ports/1/hw_counters/rdma_recvs");
+    std::fs::read_to_string(counter).unwrap().trim().parse().unwrap()
+}
+
 /// What one process holds.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Holdings {

@@ -11,7 +11,7 @@ mod support;
 
 use std::time::{Duration, Instant};
 
-use fabric::{Harm, Holdings, registrations};
+use fabric::{Harm, Holdings, messages, registrations};
 use kvferry::*;
 use process::{Line, Process};
 use support::*;
@@ -160,6 +160,29 @@ fn resharding_registers_nothing_after_the_first_request() {
 
 #[test]
 #[ignore = "needs soft-RoCE"]
+fn gen_fetches_chunks_by_rdma_reads() {
+    let (mut ctx, decode) = (Far::start(spec(), ""), spec().start());
+    let before = messages("rxe_near");
+    assert_on_verbs(&fetch(&decode[0], &ctx.send(1, LONG), LONG).transport);
+    // The request alone would take 128 of UCX's messages.
+    let received = messages("rxe_near") - before;
+    assert!((1..64).contains(&received), "{received} messages");
+}
+
+#[test]
+#[ignore = "needs soft-RoCE"]
+fn closing_links_survives_soft_roces_repeated_events() {
+    let mut decode = Far::start(watchful(tiny()), "env -u LD_PRELOAD -u UCX_IB_ASYNC_EVENTS");
+    let (ctx, _cut) = (tiny().shape(4, 1).start(), Harm::cut());
+    for id in 0..2 {
+        let sends = ctx.send(id, 8);
+        assert_eq!(decode.ask("receive", sends[0].ticket(), 8), "the link's socket");
+        ctx.sent(sends);
+    }
+}
+
+#[test]
+#[ignore = "needs soft-RoCE"]
 fn a_further_link_costs_little() {
     const PEERS: usize = 9;
     // The hub has UCX's own queue sizes, and a link in each direction with each peer.
@@ -182,14 +205,18 @@ fn a_further_link_costs_little() {
 
 #[test]
 #[ignore = "needs soft-RoCE"]
-fn a_dead_fabric_gives_way_and_is_tried_again() {
+fn a_dead_fabric_gives_way_leaks_nothing_and_is_tried_again() {
     let (mut ctx, cut) = (Far::start(tiny(), ""), Harm::cut());
     let decode = watchful(tiny()).start();
     let failures = || decode[0].metrics().failed_setups[&Backend::Ucx];
     assert_gave_way(&fetch(&decode[0], &ctx.send(1, 8), 8), "test bytes did not arrive");
     assert_eq!(failures(), 1);
+    let holdings = |ctx: &Far| [own_holdings(), Holdings::of(ctx.id, "rxe_far")];
+    eventually("the endpoints go", || holdings(&ctx).iter().all(|it| it.queue_pairs == 0));
+    let before = holdings(&ctx);
+    assert_eq!(before.map(|it| it.contexts), [1, 1]);
     eventually("a trial fails", || failures() == 2);
-    assert_eq!([own_holdings(), Holdings::of(ctx.id, "rxe_far")].map(|it| it.contexts), [1, 1]);
+    eventually("the trial leaves nothing", || holdings(&ctx) == before);
     drop(cut);
     eventually("the link on tcp is retired", || decode[0].metrics().links == 0);
     assert_on_verbs(&fetch(&decode[0], &ctx.send(2, 8), 8).transport);
@@ -231,6 +258,7 @@ fn gen_outlives_ctx_killed_in_set_up_and_in_mid_transfer() {
     drop(late);
     assert_eq!(failure(&decode[0], receive).cause(), Cause::PeerLost);
     drop(slow);
+    eventually("the endpoints go", || own_holdings().queue_pairs == 0);
     assert_on_verbs(&fetch(&decode[0], &last.send(3, 8), 8).transport);
 }
 
@@ -250,6 +278,7 @@ fn ctx_outlives_gen_killed_in_set_up_and_in_mid_transfer() {
     eventually("the send fails", || stream.state() == State::TransError);
     assert!(!stream.cancel().wait().unwrap_err().is_quarantined());
     drop(slow);
+    eventually("the endpoints go", || own_holdings().queue_pairs == 0);
     let sends = ctx.send(2, 8);
     assert_on_verbs(&last.ask("receive", sends[0].ticket(), 8));
     ctx.sent(sends);

@@ -60,22 +60,25 @@ impl UcpContext {
         let mut chosen = options.transports.clone().or_else(|| std::env::var("UCX_TLS").ok());
         let listens = options.loopback_only && settings::allows_tcp(chosen.as_deref());
         let is_set = |name: &str| std::env::var_os(name).is_some();
-        let defaults = settings::defaults(ucp.version, listens, is_set);
-        let start = |found: &[UcxResource], chosen: Option<&str>| {
+        let mut defaults = settings::defaults(ucp.version, listens, is_set);
+        let start = |defaults: &[Setting], found: &[UcxResource], chosen: Option<&str>| {
             let is_present = |wanted: &str| found.iter().any(|it| it.kind() == wanted);
             let spell = |&(key, value)| Some((spelling(key, ucp.version, is_present)?, value));
             let spelled = defaults.iter().filter_map(spell).chain(chosen.map(|it| ("TLS", it)));
             Self::with(ucp, &spelled.collect::<Vec<_>>())
         };
-        let mut found = std::mem::take(&mut start(&[], chosen.as_deref())?.transports);
+        let mut found = std::mem::take(&mut start(&defaults, &[], chosen.as_deref())?.transports);
         if found.iter().any(|it| is_verbs(it.kind())) {
             check_verbs(ucp, options.staging_bytes)?;
+            if found.iter().any(UcxResource::is_soft_roce) && !is_set("UCX_IB_ASYNC_EVENTS") {
+                defaults.push(settings::FOR_SOFT_ROCE);
+            }
             if found.iter().any(|it| needs_own_worker(it.kind())) {
                 found.retain(|it| !needs_own_worker(it.kind()));
                 chosen = Some(settings::for_shared_workers(chosen.as_deref()));
             }
         }
-        start(&found, chosen.as_deref())
+        start(&defaults, &found, chosen.as_deref())
     }
 
     fn with(ucp: &'static Ucp, settings: &[Setting]) -> Result<Self> {
@@ -207,6 +210,12 @@ impl UcxResource {
 
     fn kind(&self) -> &str {
         self.name.split('/').next().unwrap_or_default()
+    }
+
+    fn is_soft_roce(&self) -> bool {
+        let device = self.name.split(['/', ':']).nth(1).unwrap_or_default();
+        let kind = std::fs::read_to_string(format!("/sys/class/infiniband/{device}/node_desc"));
+        kind.is_ok_and(|kind| kind.trim_end() == "rxe")
     }
 }
 

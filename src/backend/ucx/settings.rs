@@ -13,6 +13,10 @@ pub const MODERN: Version = (1, 16);
 const TRANSPORT_KEYS: &[(&str, &[&str])] =
     &[("MM_", &["posix", "sysv", "xpmem"]), ("TCP_", &["tcp"]), ("CUDA_IPC_", &["cuda_ipc"])];
 
+/// Since Linux 6.5, soft-RoCE repeats the event on which UCX frees a closed queue pair, and UCX
+/// 1.22 then frees it twice. Without events, queue pairs stay until their worker ends.
+pub const FOR_SOFT_ROCE: Setting = ("IB_ASYNC_EVENTS", "n");
+
 /// The settings to apply, given which environment variables the user has set.
 pub fn defaults(
     version: Version,
