@@ -18,6 +18,7 @@ pub struct UcxCarrier {
     lanes: Lanes,
     /// Whether chunks are staged on the GPU, if UCX can move its memory at all.
     on_device: Option<bool>,
+    hides_landings: bool,
 }
 
 impl UcxCarrier {
@@ -27,7 +28,18 @@ impl UcxCarrier {
         lanes: Lanes,
         on_device: Option<bool>,
     ) -> Self {
-        Self { worker, mailbox, lanes, on_device }
+        Self { worker, mailbox, lanes, on_device, hides_landings: false }
+    }
+
+    /// For gen's end, if ctx writes wherever gen cannot fetch, as one of wire version 1 does.
+    pub(super) fn keep_writes_out(&mut self) {
+        self.hides_landings = self.lanes.let_writes_land_late(self.on_device == Some(true));
+        if self.hides_landings {
+            tracing::warn!("UCX is slow over {}: upgrade the peer", self.describe());
+            // SAFETY: it names no memory.
+            unsafe { self.worker.submit(&self.mailbox, WorkerOrder::HideLandings) };
+            self.worker.give_back();
+        }
     }
 
     /// Refuses lanes on which the link would crawl.
@@ -36,7 +48,8 @@ impl UcxCarrier {
         ensure!(
             lanes.fetch_device_memory() || !must_fetch_device_memory,
             Unavailable,
-            "UCX chose {lanes}, which cannot fetch device memory: drop cuda_ipc from UCX_TLS"
+            "UCX chose {lanes}, which cannot fetch device memory: drop cuda_ipc from UCX_TLS, or \
+             cuda_copy if the adapter has no RDMA reads"
         );
         Ok(())
     }
@@ -53,11 +66,16 @@ impl UcxCarrier {
 
 impl Carrier for UcxCarrier {
     fn describe(&self) -> String {
-        match self.on_device {
-            Some(true) => format!("{}, staged on the GPU", self.lanes),
-            Some(false) => format!("{}, staged in pinned memory", self.lanes),
-            None => self.lanes.to_string(),
-        }
+        let staging = match self.on_device {
+            Some(true) => ", staged on the GPU",
+            Some(false) => ", staged in pinned memory",
+            None => "",
+        };
+        let pace = match self.hides_landings {
+            true => ", in small messages because a ctx of wire version 1 could write late",
+            false => "",
+        };
+        format!("{}{staging}{pace}", self.lanes)
     }
 
     fn direct_from(&self) -> u64 {

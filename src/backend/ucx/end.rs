@@ -26,6 +26,8 @@ pub const HURRY: Duration = Duration::from_secs(1);
 pub enum WorkerOrder {
     Send(JobId, Label, Pieces),
     Accept(JobId, Label, Pieces),
+    /// From now on, the peer learns no address that a chunk lands at.
+    HideLandings,
     Discard(Label),
     SendSample(Arc<Sample>),
     AwaitSample(Arc<Sample>),
@@ -64,6 +66,8 @@ pub struct UcxEnd {
     jobs: Vec<UcxJob>,
     /// Where gen's test bytes go, until they are announced.
     landing: Option<Arc<Sample>>,
+    hides_landings: bool,
+    uses_cuda_ipc: bool,
 }
 
 impl WorkerOrder {
@@ -81,8 +85,9 @@ pub fn cut() -> Error {
 }
 
 impl UcxEnd {
-    pub fn new(endpoint: Handle, mailbox: Arc<Mailbox>) -> Self {
-        Self { mailbox, endpoint: Some(endpoint), closed_at: None, jobs: Vec::new(), landing: None }
+    pub fn new(endpoint: Handle, mailbox: Arc<Mailbox>, uses_cuda_ipc: bool) -> Self {
+        let (endpoint, (closed_at, jobs, landing)) = (Some(endpoint), Default::default());
+        Self { mailbox, endpoint, closed_at, jobs, landing, hides_landings: false, uses_cuda_ipc }
     }
 
     /// # Safety
@@ -100,6 +105,7 @@ impl UcxEnd {
                     self.mailbox.report(CarrierEvent::Ended { job, result: Err(why) });
                 }
             }
+            WorkerOrder::HideLandings => self.hides_landings = true,
             WorkerOrder::Discard(label) => {
                 self.take(label, tools).into_iter().for_each(tools.release())
             }
@@ -153,7 +159,10 @@ impl UcxEnd {
             tools.release()(chunk);
             return Err(misfit);
         }
-        let payload = Payload::new(header(self.mailbox.token, label), into, tools.context);
+        let mut payload = Payload::new(header(self.mailbox.token, label), into, tools.context);
+        if self.hides_landings {
+            payload.hide();
+        }
         let (buffer, count, params) = payload.arguments(0);
         let receive = tools.context.ucp.ucp_am_recv_data_nbx;
         // SAFETY: a held descriptor is used once, and the pieces have its size. The job keeps the
@@ -226,8 +235,12 @@ impl UcxEnd {
         !self.jobs.is_empty()
     }
 
+    /// Whether its worker must not be armed. During a copy by CUDA IPC, arming leaves a callback
+    /// with the GPU's driver, which UCX does not wait for before it frees what that points at.
     pub fn is_in_a_hurry(&self) -> bool {
+        let copies = |job: &UcxJob| job.receives && job.payload.on_device;
         self.closed_at.is_some_and(|at| at.elapsed() < HURRY)
+            || self.uses_cuda_ipc && self.jobs.iter().any(copies)
     }
 
     /// A copy that a GPU has begun outlives its worker, so only its own end will do.

@@ -151,8 +151,10 @@ impl Engine {
         let report = printed(|to| unsafe { (self.context.ucp.ucp_ep_print_info)(endpoint, to) });
         let inbox = Inbox::new(endpoint, mailbox.clone());
         self.inboxes.borrow_mut().open.insert(mailbox.token, inbox);
-        self.ends.insert(mailbox.token, UcxEnd::new(endpoint, mailbox.clone()));
-        Ok(Lanes::parse(&report.unwrap_or_default()))
+        let lanes = Lanes::parse(&report.unwrap_or_default());
+        let end = UcxEnd::new(endpoint, mailbox.clone(), lanes.use_cuda_ipc());
+        self.ends.insert(mailbox.token, end);
+        Ok(lanes)
     }
 
     pub fn has(&self, token: u64) -> bool {

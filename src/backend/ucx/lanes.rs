@@ -5,8 +5,12 @@ use std::fmt;
 /// The roles in which a lane carries data, rather than keep-alives or set-up.
 const DATA_ROLES: &[&str] = &["am", "am_bw", "rma_bw", "rkey_ptr"];
 
-/// Each data lane's `transport/device`.
-pub struct Lanes(Vec<String>);
+pub struct Lanes {
+    /// Each data lane's `transport/device`.
+    names: Vec<String>,
+    /// Whether any of them reads the peer's memory, where others only carry messages.
+    reads: bool,
+}
 
 impl Lanes {
     /// Reads UCX's printed report, because UCX 1.13 has no call that lists the lanes.
@@ -21,21 +25,38 @@ impl Lanes {
         };
         let mut names: Vec<_> = report.lines().filter_map(name).collect();
         names.dedup();
-        Self(names)
+        let reads = report.lines().any(|line| line.contains("lane[") && line.contains(" rma_bw#"));
+        Self { names, reads }
     }
 
     fn kinds(&self) -> impl Iterator<Item = &str> {
-        self.0.iter().filter_map(|name| name.split('/').next())
+        self.names.iter().filter_map(|name| name.split('/').next())
     }
 
     /// Whether any lane leaves the host's memory and buses.
     pub fn use_network(&self) -> bool {
-        self.0.is_empty() || self.kinds().any(|kind| kind == "tcp" || is_verbs(kind))
+        self.names.is_empty() || self.kinds().any(|kind| kind == "tcp" || is_verbs(kind))
     }
 
     /// Whether any lane can move device memory by itself.
     pub fn fetch_device_memory(&self) -> bool {
-        self.kinds().any(|kind| kind == "cuda_ipc" || is_verbs(kind))
+        self.reads && self.kinds().any(|kind| kind == "cuda_ipc" || is_verbs(kind))
+    }
+
+    /// Whether a peer that has been given an address could still write there after the endpoint
+    /// has closed. A closed socket or queue pair takes nothing, and CUDA IPC reaches no host memory.
+    pub fn let_writes_land_late(&self, on_device: bool) -> bool {
+        let is_safe = |kind: &str| match kind {
+            "posix" | "sysv" | "tcp" | "cuda_copy" => true,
+            "cuda_ipc" => !on_device,
+            _ => kind.starts_with("rc_") || kind.starts_with("ud_"),
+        };
+        self.names.is_empty() || !self.kinds().all(is_safe)
+    }
+
+    /// Whether any lane has a GPU copy its chunks.
+    pub fn use_cuda_ipc(&self) -> bool {
+        self.kinds().any(|kind| kind == "cuda_ipc")
     }
 
     /// The shortest runs that go faster as a list than packed into one. A pool never meets a
@@ -60,6 +81,7 @@ pub fn needs_own_worker(kind: &str) -> bool {
 
 impl fmt::Display for Lanes {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.0.is_empty() { f.pad("unknown transports") } else { f.pad(&self.0.join(" + ")) }
+        let names = self.names.join(" + ");
+        f.pad(if names.is_empty() { "unknown transports" } else { &names })
     }
 }

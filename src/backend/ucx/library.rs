@@ -7,6 +7,9 @@
 //! So the initialiser is told to do none of this, and kvferry's context needs no patch. They are
 //! allowed again afterwards for the process's other users of UCX, which makes them when a context
 //! needs them, and then tests them without moving the break.
+//!
+//! UCX's cache of memory types stays off. Its first use would rewrite the CUDA driver's allocation
+//! calls and every library's imports, while the engine's threads run and load them.
 
 use std::error::Error as _;
 use std::ffi::{CStr, OsStr, c_void};
@@ -36,8 +39,12 @@ const HOOK_MODE: &str = "UCX_MEM_MMAP_HOOK_MODE";
 
 /// What the initialiser reads, unless the user has set the variable. It takes them from the
 /// environment, before any call could change them.
-const WHILE_LOADING: [(&str, &str); 3] =
-    [(HOOK_MODE, "none"), ("UCX_HANDLE_ERRORS", "none"), ("UCX_DEBUG_SIGNO", "0")];
+const WHILE_LOADING: [(&str, &str); 4] = [
+    (HOOK_MODE, "none"),
+    ("UCX_MEMTYPE_CACHE", "n"),
+    ("UCX_HANDLE_ERRORS", "none"),
+    ("UCX_DEBUG_SIGNO", "0"),
+];
 
 /// How the loader, which sets no error number, says that descriptors or memory ran out.
 const SHORTAGES: [&str; 3] = ["Too many open files", "allocate memory", "failed to map"];

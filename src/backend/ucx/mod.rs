@@ -236,8 +236,12 @@ impl HalfLink {
         let (lanes, ordinal) = worker.connect(&theirs, side, &mailbox)?;
         self.worker = None;
         let path = sample.map(|it| UcxPath::new(worker.clone(), mailbox.clone(), &lanes, side, it));
-        let carrier = UcxCarrier::new(worker, mailbox, lanes, ucx.gpu.as_ref().map(|_| on_device));
+        let mut carrier =
+            UcxCarrier::new(worker, mailbox, lanes, ucx.gpu.as_ref().map(|_| on_device));
         carrier.check_lanes(path.is_some() && on_device)?;
+        if side == Side::Gen && theirs.traits.is_none() {
+            carrier.keep_writes_out();
+        }
         self.ours.traits.iter_mut().for_each(|traits| traits.ordinal = ordinal);
         Ok(JoinedLink { carrier, path, connect_info: self.ours.encode()?, on_device, peer_chunk })
     }

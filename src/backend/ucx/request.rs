@@ -15,19 +15,27 @@ pub struct Payload {
     pub on_device: bool,
     /// Of a single run in registered memory.
     registration: Option<Handle>,
+    is_list: bool,
 }
 
 impl Payload {
     pub fn new(header: Header, pieces: &Pieces, context: &UcpContext) -> Self {
         let run = |&(address, length): &(u64, usize)| Run { buffer: address as _, length };
-        let runs = pieces.runs.iter().filter(|run| run.1 > 0).map(run).collect();
+        let runs: Vec<_> = pieces.runs.iter().filter(|run| run.1 > 0).map(run).collect();
         let registration = match pieces.runs[..] {
             [(address, bytes)] if context.is_modern() => {
                 context.registration(address, bytes as u64)
             }
             _ => None,
         };
-        Self { header: Box::new(header), runs, on_device: pieces.on_device, registration }
+        let (on_device, is_list) = (pieces.on_device, runs.len() > 1);
+        Self { header: Box::new(header), runs, on_device, registration, is_list }
+    }
+
+    /// Makes a list of even one run. UCX tells the sender no address or key of a list, so the bytes
+    /// come as messages, which only this end's worker can land.
+    pub fn hide(&mut self) {
+        (self.is_list, self.registration) = (true, None);
     }
 
     /// The buffer, count and parameters of a send or a receive.
@@ -44,7 +52,7 @@ impl Payload {
         }
         match &self.runs[..] {
             [] => return (std::ptr::null_mut(), 0, params),
-            [only] => return (only.buffer, only.length, params),
+            [only] if !self.is_list => return (only.buffer, only.length, params),
             _ => {}
         }
         params.op_attr_mask |= UCP_OP_ATTR_FIELD_DATATYPE;

@@ -4,27 +4,15 @@ use std::ffi::c_int;
 use std::mem::offset_of;
 use std::net::TcpListener;
 use std::os::fd::{BorrowedFd, RawFd};
+use std::task::Waker;
 
 use super::rig::*;
 use crate::backend::Carrier;
+use crate::backend::cuda::Device;
 use crate::backend::ucx::lanes::Lanes;
 use crate::backend::ucx::library::{Ucp, check_version};
-use crate::backend::ucx::settings;
+use crate::backend::ucx::{Ucx, UcxOptions, settings};
 use crate::{Cause, Side};
-
-/// Runs `test` in a process that has not loaded UCX, with these variables set.
-fn in_a_new_process(variables: &[(&str, &str)], test: impl FnOnce()) {
-    const MARK: &str = "KVFERRY_TEST_UCX_ALONE";
-    if std::env::var_os(MARK).is_some() {
-        return test();
-    }
-    let mut command = rerun(&this_test());
-    command.env_remove("UCX_NET_DEVICES").env(MARK, "1").envs(variables.iter().copied());
-    let output = command.output().unwrap();
-    let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-    assert!(output.status.success() && said.contains("1 passed"), "{said}");
-    assert!(!said.contains("UCX  WARN"), "{said}");
-}
 
 #[test]
 fn an_unusable_library_says_what_to_install() {
@@ -76,6 +64,14 @@ fn a_pool_meets_no_transport_that_has_keys() {
     for keyed in [&["rc_mlx5/mlx5_0:1"][..], &["tcp/eth0", "srd/efa0:1"], &["xpmem/memory"], &[]] {
         assert_eq!(direct_from(keyed), u64::MAX, "{keyed:?}");
     }
+}
+
+#[test]
+fn a_lane_that_only_carries_messages_fetches_no_device_memory() {
+    let lanes =
+        |roles| Lanes::parse(&format!("# lane[0]: 3:rc_verbs/x:1.0 md[2] -> md[2]/ib {roles}"));
+    assert!(lanes("am rma_bw#0").fetch_device_memory());
+    assert!(!lanes("am am_bw#0").fetch_device_memory());
 }
 
 #[test]
@@ -140,6 +136,43 @@ fn loading_leaves_the_heap_and_libc_alone() {
         assert_eq!(munmap(), unpatched);
     };
     in_a_new_process(&[], || std::thread::spawn(run).join().unwrap());
+}
+
+/// The cache is what patches the CUDA driver, and any lookup makes it.
+#[test]
+#[ignore = "needs UCX"]
+fn ucx_keeps_no_cache_of_memory_types() {
+    const UCS_ERR_UNSUPPORTED: i8 = -22;
+    type Lookup = unsafe extern "C" fn(*const u8, usize, *mut [u64; 16]) -> i8;
+    in_a_new_process(&[], || {
+        Ucp::get().unwrap();
+        // SAFETY: it is loaded already, and `memtype_cache.h` declares the function so. Its answer
+        // is smaller than the array.
+        let status = unsafe {
+            let ucs = libloading::Library::new("libucs.so.0").unwrap();
+            ucs.get::<Lookup>(c"ucs_memtype_cache_lookup").unwrap()(&0, 1, &mut [0; 16])
+        };
+        assert_eq!(status, UCS_ERR_UNSUPPORTED);
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU and UCX"]
+fn the_gpus_driver_is_not_patched() {
+    in_a_new_process(&[], || {
+        let device = Device::open(0).unwrap();
+        // SAFETY: the driver is loaded already, and a function's first bytes are readable.
+        let code = || unsafe {
+            let driver = libloading::Library::new("libcuda.so.1").unwrap();
+            [c"cuMemAlloc_v2", c"cuMemFree_v2", c"cuMemFreeHost"]
+                .map(|name| driver.get::<*const [u8; 16]>(name).unwrap().read_volatile())
+        };
+        let unpatched = code();
+        let options = UcxOptions { loopback_only: true, ..UcxOptions::default() };
+        let ucx = Ucx::open(&options, Some(device), Waker::noop().clone()).unwrap();
+        assert!(ucx.takes_device_memory());
+        assert_eq!(code(), unpatched);
+    });
 }
 
 #[test]

@@ -23,6 +23,7 @@ macro_rules! on_each_transport {
 
 mod bad_input;
 mod headers;
+mod late_writes;
 mod loading;
 mod one_process;
 mod rig;

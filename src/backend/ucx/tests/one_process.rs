@@ -235,12 +235,12 @@ fn proves_its_path(transport: UcxTransport) {
     let (mut rig, chores) = (UcxRig::new(transport), Chores::default());
     let mut prove = |ctx_sends: bool| {
         let mut ends = rig.link();
-        let mut proof = ends[1].path.prove(&chores);
+        let mut proof = ends[1].path().prove(&chores);
         if ctx_sends {
-            drop(ends[0].path.prove(&chores));
+            drop(ends[0].path().prove(&chores));
             rig.until(&mut ends, |ends| ends[1].carrier.mailbox.open().proof.is_some());
         } else {
-            let mut tick = |peer_answers| ends[1].path.tick(peer_answers).is_ok();
+            let mut tick = |peer_answers| ends[1].path().tick(peer_answers).is_ok();
             assert_eq!(
                 [false, true, true, true, true].map(&mut tick),
                 [true, true, true, true, false]
@@ -281,13 +281,13 @@ fn shared_workers_pair_the_right_endpoints_after_lost_set_ups() {
 fn a_path_stalls_only_if_its_peer_answers_elsewhere_and_not_there() {
     let mut rig = UcxRig::new(UcxTransport::Tcp);
     let mut ends = rig.link();
-    drop(ends[0].path.prove(&Chores::default()));
+    drop(ends[0].path().prove(&Chores::default()));
     for _ in 0..8 {
-        assert_eq!(ends[0].path.tick(true), Ok(()));
+        assert_eq!(ends[0].path().tick(true), Ok(()));
         rig.until(&mut ends, |ends| ends[0].carrier.mailbox.open().heard);
     }
     // Without turns, no ping is answered.
-    assert!((0..9).all(|_| ends[0].path.tick(false).is_ok()));
-    let verdicts = [(); 3].map(|()| ends[0].path.tick(true).map_err(|why| why.cause()));
+    assert!((0..9).all(|_| ends[0].path().tick(false).is_ok()));
+    let verdicts = [(); 3].map(|()| ends[0].path().tick(true).map_err(|why| why.cause()));
     assert_eq!(verdicts, [Ok(()), Ok(()), Err(Cause::PeerLost)]);
 }

@@ -55,10 +55,24 @@ pub fn this_test() -> String {
     std::thread::current().name().unwrap().to_owned()
 }
 
+/// Runs `test` in a process that has not loaded UCX, with these variables set.
+pub fn in_a_new_process(variables: &[(&str, &str)], test: impl FnOnce()) {
+    const MARK: &str = "KVFERRY_TEST_UCX_ALONE";
+    if std::env::var_os(MARK).is_some() {
+        return test();
+    }
+    let mut command = rerun(&this_test());
+    command.env_remove("UCX_NET_DEVICES").env(MARK, "1").envs(variables.iter().copied());
+    let output = command.output().unwrap();
+    let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    assert!(output.status.success() && said.contains("1 passed"), "{said}");
+    assert!(!said.contains("UCX  WARN"), "{said}");
+}
+
 /// One end of a link, and all that it has reported.
 pub struct RigEnd {
     pub carrier: UcxCarrier,
-    pub path: UcxPath,
+    path: Option<UcxPath>,
     pub connect_info: Vec<u8>,
     pub events: Vec<CarrierEvent>,
 }
@@ -69,7 +83,11 @@ impl RigEnd {
     }
 
     pub fn new(JoinedLink { carrier, path, connect_info, .. }: JoinedLink) -> Self {
-        Self { carrier, path: path.unwrap(), connect_info, events: Vec::new() }
+        Self { carrier, path, connect_info, events: Vec::new() }
+    }
+
+    pub fn path(&mut self) -> &mut UcxPath {
+        self.path.as_mut().expect("wire version 1 has none")
     }
 
     /// Sends chunk `job`. Tests declare their memory before their rig, so that it outlives it.
@@ -125,6 +143,8 @@ impl Wake for WakeRig {
 
 pub struct UcxRig {
     pub ucx: Arc<Ucx>,
+    /// The wire version of its next links.
+    pub version: u16,
     poll: Poll,
 }
 
@@ -141,11 +161,11 @@ impl UcxRig {
         let ucx = Arc::new(Ucx::open(&options, None, Waker::from(waker))?);
         let source = &mut SourceFd(&ucx.descriptor());
         poll.registry().register(source, Token(0), Interest::READABLE).unwrap();
-        Ok(Self { ucx, poll })
+        Ok(Self { ucx, version: 2, poll })
     }
 
     pub fn half(&self, side: Side) -> HalfLink {
-        let options = LinkOptions { side, version: 2, host_chunk: 1 << 20 };
+        let options = LinkOptions { side, version: self.version, host_chunk: 1 << 20 };
         self.ucx.half_link(options).unwrap()
     }
 
