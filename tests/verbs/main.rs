@@ -169,16 +169,15 @@ fn gen_fetches_chunks_by_rdma_reads() {
     assert!((1..64).contains(&received), "{received} messages");
 }
 
+/// UCX would release them on an event that soft-RoCE repeats, and so now and then crash.
 #[test]
 #[ignore = "needs soft-RoCE"]
-fn closing_links_survives_soft_roces_repeated_events() {
-    let mut decode = Far::start(watchful(tiny()), "env -u LD_PRELOAD -u UCX_IB_ASYNC_EVENTS");
-    let (ctx, _cut) = (tiny().shape(4, 1).start(), Harm::cut());
-    for id in 0..2 {
-        let sends = ctx.send(id, 8);
-        assert_eq!(decode.ask("receive", sends[0].ticket(), 8), "the link's socket");
-        ctx.sent(sends);
+fn plain_soft_roce_keeps_closed_queue_pairs() {
+    let mut ctx = Far::start(tiny(), "env -u LD_PRELOAD -u UCX_IB_ASYNC_EVENTS");
+    for id in 0..3 {
+        assert_on_verbs(&fetch(&tiny().start()[0], &ctx.send(id, 8), 8).transport);
     }
+    assert_eq!(Holdings::of(ctx.id, "rxe_far").queue_pairs, 3);
 }
 
 #[test]
