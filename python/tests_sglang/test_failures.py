@@ -1,4 +1,4 @@
-"""Each failure ends its request on both servers, with no deadline, and leaks no page."""
+"""Each failure ends its request on both servers, long before its deadline, and leaks no page."""
 
 import re
 
@@ -152,6 +152,20 @@ def test_other_weights_are_refused(pair):
     failure(sent)
     other.until_idle()
     other.kill()
+
+
+def test_decode_is_lost_between_its_ask_and_the_send(pair):
+    model, settings = pair.fleet.model("gqa"), dict(peer_timeout=5)
+    hasty = pair.fleet.start(Server, "hasty", model, "prefill", settings=settings).ready()
+    room, tokens = hasty.room(), prompt(40)
+    with hasty.suffering("late", room) as asked:
+        sent, received = hasty.post(tokens, **room), pair.decode.post(tokens, **room)
+        asked()
+        with pair.decode.frozen():
+            assert "timed_out" in failure(sent)
+            hasty.until_idle()
+    failure(received)
+    hasty.kill()
 
 
 def test_decode_aborts_while_prefill_is_frozen(pair):

@@ -27,6 +27,7 @@ logger = logging.getLogger("kvferry")
 
 _THREADS = 16
 _REMEMBERED_ROOMS = 1 << 16
+_DEFAULT_PEER_TIMEOUT = 10
 
 
 class _AlreadyKnown:
@@ -40,6 +41,8 @@ class Manager(BaseKVManager):
     Attributes:
         open: The requests that kvferry has not reported yet, by room.
         timeout: A request's deadline, which covers prefill's queue and its forward passes.
+        ask_timeout: How long an open send waits for an ask. The first stage has had its own by
+            then, so one that is missing is on a slow link, or has gone with decode.
     """
 
     supports_role_switch = True
@@ -65,6 +68,8 @@ class Manager(BaseKVManager):
             envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.get()
         )
         self.timeout = config.kv_transfer_timeout or 0
+        # A link's greeting may take one `peer_timeout`, and a dead fabric another.
+        self.ask_timeout = 3 * (config.peer_timeout or _DEFAULT_PEER_TIMEOUT)
         model = _model.describe(scheduler, draft is not None)
         state = getattr(scheduler.req_to_token_pool, "mamba_pool", None)
         self.cache = Cache(self.kv_args, model, queue.token_to_kv_pool, draft, state, draft_cache)

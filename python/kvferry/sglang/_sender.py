@@ -66,9 +66,10 @@ class Sender(Transfer, BaseKVSender):
         self._row = aux_index
         if self.error is None:
             try:
-                tables = self.kv_mgr.cache.tables([])
-                ferry = self.kv_mgr.ferry
-                self._stream = ferry.respond_and_stream(self.bootstrap_room, self.tokens, tables)
+                manager, tables = self.kv_mgr, self.kv_mgr.cache.tables([])
+                self._stream = manager.ferry.respond_and_stream(
+                    self.bootstrap_room, self.tokens, tables, ask_timeout=manager.ask_timeout
+                )
                 self._submitted()
             except Error as error:
                 self._fail(error)

@@ -61,6 +61,20 @@ def _lag(checkpoint):
     return take_less
 
 
+def _late(init):
+    """The send opens only once all of decode's asks have gone with their links."""
+
+    def open_unasked(sender, *arguments):
+        if (file := _file("late", sender)).exists():
+            file.with_suffix(".reached").touch()
+            while file.exists() and sender.kv_mgr.ferry.status()["links"]:
+                time.sleep(0.01)
+        init(sender, *arguments)
+
+    return open_unasked
+
+
+Sender.init = _late(Sender.init)
 Receiver.ended = _corrupt(Receiver.ended)
 Receiver.send_metadata, Sender.send = _stall(Receiver.send_metadata), _stall(Sender.send)
 UnifiedRadixCache.checkpoint = _lag(UnifiedRadixCache.checkpoint)

@@ -107,12 +107,15 @@ class Server(Service):
 
     @contextlib.contextmanager
     def suffering(self, fault, room, rank=0):
-        """One rank has this fault of `rig.faults`, for one request."""
+        """One rank has this fault of `rig.faults`, for one request.
+
+        It yields a function that waits until the rank has reached a fault that stops it.
+        """
         self._faults.mkdir(exist_ok=True)
         file = self._faults / f"{fault}-{room['bootstrap_room']}-{rank}"
         file.touch()
         try:
-            yield
+            yield lambda: until(file.with_suffix(".reached").exists, f"{file.name} is reached")
         finally:
             file.unlink()
 
