@@ -36,7 +36,8 @@ def _report(scheduler):
     pages, rows = scheduler.token_to_kv_pool_allocator, queue.req_to_metadata_buffer_idx_allocator
     queue.kv_manager.collect()
     pool = getattr(queue.token_to_kv_pool, "full_kv_pool", queue.token_to_kv_pool)
-    slots = (pool.kv_buffer if queue.is_mla_backend else pool.k_buffer)[0]
+    # In the first layer, a slot that gets the same token at the same position would look unwritten.
+    slots = (pool.kv_buffer if queue.is_mla_backend else pool.k_buffer)[-1]
     account = dict(
         metrics=queue.kv_manager.ferry.metrics(),
         slots=slots.flatten(1).sum(1).tolist(),
