@@ -6,6 +6,7 @@ from importlib import metadata
 import pytest
 
 import kvferry.sglang
+from kvferry.sglang._options import Options
 from rig.servers import PATIENCE, Server
 
 
@@ -38,6 +39,12 @@ def test_bad_settings_are_refused(monkeypatch, settings, reason):
     monkeypatch.setenv("KVFERRY_SGLANG", settings)
     with pytest.raises(SystemExit, match=reason):
         kvferry.sglang.register()
+
+
+@pytest.mark.parametrize("settings", ["1", '{"kv_transfer_timeout": null}'])
+def test_the_deadline_is_sglang_s_by_default(monkeypatch, settings):
+    monkeypatch.setenv("KVFERRY_SGLANG", settings)
+    assert Options.from_environment(300).config.kv_transfer_timeout == 300
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ class Options(NamedTuple):
         if not isinstance(settings, dict):
             raise invalid("it is neither 1 nor a JSON object")
         config = engine_config(settings, ("draft_cache",))
-        if "kv_transfer_timeout" not in settings:
+        if settings.get("kv_transfer_timeout") is None:
             config = replace(config, kv_transfer_timeout=timeout)
         if not isinstance(draft_cache := settings.get("draft_cache", True), bool):
             raise invalid(f"draft_cache is {draft_cache!r}, not true or false")
