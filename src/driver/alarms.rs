@@ -1,11 +1,15 @@
 //! The instants at which the core's timers expire.
 
-use std::collections::BTreeSet;
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
 use std::time::Instant;
 
 use foldhash::HashMap;
 
 use crate::proto::{Attempt, Timer};
+
+/// The queue may have this many cleared alarms, and one more for each that is set.
+const SLACK: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Alarm {
@@ -16,15 +20,19 @@ pub enum Alarm {
 
 #[derive(Debug, Default)]
 pub struct Alarms {
-    by_time: BTreeSet<(Instant, Alarm)>,
     by_name: HashMap<Alarm, Instant>,
+    /// Nearly every alarm is cleared before it is due, so those are swept out in bulk.
+    queue: BinaryHeap<Reverse<(Instant, Alarm)>>,
 }
 
 impl Alarms {
     pub fn set(&mut self, alarm: Alarm, at: Instant) {
-        self.clear(alarm);
         self.by_name.insert(alarm, at);
-        self.by_time.insert((at, alarm));
+        self.queue.push(Reverse((at, alarm)));
+        if self.queue.len() > SLACK + 2 * self.by_name.len() {
+            self.queue.clear();
+            self.queue.extend(self.by_name.iter().map(|(&alarm, &at)| Reverse((at, alarm))));
+        }
     }
 
     pub fn get(&self, alarm: Alarm) -> Option<Instant> {
@@ -32,9 +40,7 @@ impl Alarms {
     }
 
     pub fn clear(&mut self, alarm: Alarm) {
-        if let Some(at) = self.by_name.remove(&alarm) {
-            self.by_time.remove(&(at, alarm));
-        }
+        self.by_name.remove(&alarm);
     }
 
     #[cfg(feature = "internals")]
@@ -44,13 +50,36 @@ impl Alarms {
         }
     }
 
+    /// No alarm is due before this.
     pub fn next(&self) -> Option<Instant> {
-        self.by_time.first().map(|first| first.0)
+        self.queue.peek().filter(|_| !self.by_name.is_empty()).map(|first| first.0.0)
     }
 
     pub fn pop_due(&mut self, now: Instant) -> Option<Alarm> {
-        let &(_, alarm) = self.by_time.first().filter(|first| first.0 <= now)?;
-        self.clear(alarm);
-        Some(alarm)
+        while let Some(&Reverse((at, alarm))) = self.queue.peek().filter(|first| first.0.0 <= now) {
+            self.queue.pop();
+            if self.get(alarm) == Some(at) {
+                self.clear(alarm);
+                return Some(alarm);
+            }
+        }
+        None
     }
+}
+
+#[test]
+fn only_the_last_setting_of_an_alarm_rings_and_cleared_ones_do_not_pile_up() {
+    let (mut alarms, start) = (Alarms::default(), Instant::now());
+    let after = |seconds| start + std::time::Duration::from_secs(seconds);
+    let [early, moved] = [1, 2].map(|it| Alarm::Stuck(Attempt(it)));
+    alarms.set(early, after(2));
+    for attempt in 3..10_000 {
+        alarms.set(Alarm::Stuck(Attempt(attempt)), after(1));
+        alarms.clear(Alarm::Stuck(Attempt(attempt)));
+    }
+    assert!(alarms.queue.len() < 2 * SLACK);
+    [1, 3, 3].into_iter().for_each(|seconds| alarms.set(moved, after(seconds)));
+    assert_eq!([2, 2].map(|it| alarms.pop_due(after(it))), [Some(early), None]);
+    assert_eq!(alarms.next(), Some(after(3)));
+    assert_eq!([3, 9].map(|it| alarms.pop_due(after(it))), [Some(moved), None]);
 }

@@ -1,6 +1,6 @@
 //! The part of a plan that belongs to one request: which tokens go from which block to which.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -26,8 +26,8 @@ pub struct Plan {
     send_tokens: u32,
     src: Option<Arc<Tables>>,
     dst: Option<Arc<Tables>>,
-    /// For each class and head copy, the rows below this have been planned.
-    marks: Vec<Vec<u32>>,
+    /// For each head copy, class by class, the rows below this have been planned.
+    marks: Vec<u32>,
 }
 
 impl Plan {
@@ -65,7 +65,7 @@ impl Plan {
                 want.tokens
             );
         }
-        let marks = pairing.classes.iter().map(|class| vec![0; class.copies.len()]).collect();
+        let marks = vec![0; pairing.classes.iter().map(|class| class.copies.len()).sum()];
         Ok(Self { pairing, want, send_tokens, src, dst, marks })
     }
 
@@ -81,9 +81,9 @@ impl Plan {
         &mut self,
         parts: impl IntoIterator<Item = &'a Part> + Clone,
     ) -> Result<Tiles> {
-        let mut batches = VecDeque::new();
-        let pairing = self.pairing.clone();
-        for (index, class) in pairing.classes.iter().enumerate() {
+        let mut batches = VecDeque::with_capacity(self.pairing.classes.len());
+        let (pairing, mut earlier_copies) = (&*self.pairing, 0);
+        for class in &pairing.classes {
             let pages = &class.dst_pages;
             let recurrent = pairing.dst.groups()[class.dst_group].lifetime == Lifetime::Recurrent;
             let all_rows = pages.existing(self.want.tokens);
@@ -93,16 +93,22 @@ impl Plan {
                 // A whole page waits for its end even if gen wants less: ctx may be writing the rest.
                 false => pages.finished(tokens).min(all_rows),
             };
-            let mut by_rows: BTreeMap<(u32, u32), (u32, Vec<HeadCopy>)> = BTreeMap::new();
-            for (&(layer, copy), mark) in class.copies.iter().zip(&mut self.marks[index]) {
+            // Each range of rows, in order, with its first layer and its head copies.
+            let mut by_rows: Vec<((u32, u32), u32, Vec<HeadCopy>)> = Vec::with_capacity(1);
+            for (&(layer, copy), mark) in class.copies.iter().zip(&mut self.marks[earlier_copies..])
+            {
                 let naming = parts.clone().into_iter().filter(|part| part.layers.contains(&layer));
                 let reach = naming.map(|part| part.tokens).max().map(ready);
                 if let Some(to) = reach.filter(|to| *mark < *to) {
-                    let from = std::mem::replace(mark, to);
-                    by_rows.entry((from, to)).or_insert((layer, Vec::new())).1.push(copy);
+                    let rows = (std::mem::replace(mark, to), to);
+                    match by_rows.binary_search_by_key(&rows, |it| it.0) {
+                        Ok(place) => by_rows[place].2.push(copy),
+                        Err(place) => by_rows.insert(place, (rows, layer, vec![copy])),
+                    }
                 }
             }
-            for ((from, to), (layer, copies)) in by_rows {
+            earlier_copies += class.copies.len();
+            for ((from, to), layer, copies) in by_rows {
                 let widest = copies.iter().map(HeadCopy::token_bytes).max().unwrap_or(1);
                 let longest = (u64::from(MAX_HEAD_BYTES) / widest) as u32;
                 let spans = match (class.src_pages.per_block, pages.per_block) {
@@ -297,13 +303,15 @@ impl Tiles {
         let taken = rest
             .partition_point(|span| u64::from(span.before + span.tokens - rest[0].before) <= room);
         let (copy_end, span_end) = (first + whole.max(1), self.span + taken.max(1));
-        let tile = Tile::new(copies[first..copy_end].to_vec(), spans.clone(), self.span..span_end);
+        let range = self.span..span_end;
         (self.copy, self.span) =
             if span_end == spans.len() { (copy_end, 0) } else { (first, span_end) };
-        if self.copy == copies.len() {
-            self.batches.pop_front();
-            self.copy = 0;
+        if self.copy < copies.len() {
+            return Some(Tile::new(copies[first..copy_end].to_vec(), spans.clone(), range));
         }
-        Some(tile)
+        let Batch { mut copies, spans } = self.batches.pop_front()?;
+        copies.drain(..first);
+        self.copy = 0;
+        Some(Tile::new(copies, spans, range))
     }
 }

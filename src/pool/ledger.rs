@@ -78,34 +78,28 @@ impl Ledger {
         has: &Tables,
     ) -> Result<Tables> {
         let own = |group: usize, position: usize| *has.get(group)?.get(position)?;
-        let needs = |(index, group): (usize, &Group)| {
-            let lacks = |position: u32| own(index, position as usize).is_none();
-            (0..group.positions(tokens))
-                .map(|it| lacks(it) && group.needs(it, tokens, cached))
-                .collect()
+        let needs = |group: usize, position: u32| {
+            own(group, position as usize).is_none() && groups[group].needs(position, tokens, cached)
         };
-        let needs: Vec<Vec<bool>> = groups.iter().enumerate().map(needs).collect();
         let mut needed = vec![0; groups.len()];
-        for (&owner, needs) in self.owners.iter().zip(&needs) {
-            needed[owner] += needs.iter().filter(|&&need| need).count();
+        for (group, &owner) in self.owners.iter().enumerate() {
+            needed[owner] +=
+                (0..groups[group].positions(tokens)).filter(|&it| needs(group, it)).count();
         }
         for (group, (blocks, need)) in self.blocks.iter().zip(needed).enumerate() {
             let free = blocks.holders.len() - blocks.held;
             ensure!(need <= free, OutOfBlocks, "group {group} has {free} free blocks, not {need}");
         }
-        let table = |(group, needs): (usize, Vec<bool>)| {
+        let table = |group: usize| {
             let mut take = || {
                 let block = self.blocks[self.owners[group]].next_free();
                 self.set(group, block, WRITER);
                 block
             };
-            needs
-                .into_iter()
-                .enumerate()
-                .map(|(at, need)| need.then(&mut take).or(own(group, at)))
-                .collect()
+            let entry = |at| needs(group, at).then(&mut take).or(own(group, at as usize));
+            (0..groups[group].positions(tokens)).map(entry).collect()
         };
-        Ok(needs.into_iter().enumerate().map(table).collect())
+        Ok((0..groups.len()).map(table).collect())
     }
 
     /// Takes every block of checked tables, or none.

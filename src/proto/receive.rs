@@ -120,6 +120,7 @@ impl<R> Locating<R> {
             let detail = "the ticket names one ctx team at two addresses";
             return self.fail(Error::new(Cause::InvalidInput, detail), out);
         }
+        self.found.reserve_exact(1);
         self.found.push(team);
         self.advance(out)
     }
@@ -136,7 +137,8 @@ impl<R> Locating<R> {
     /// every gen rank.
     fn ask(self, out: &mut Outputs<R>) -> Phase<R> {
         let ReceiveSpec { attempt, rank_id, name, ticket, want, prefix, tables } = self.spec;
-        let (id, tokens, mut sources) = (ticket.id, want.tokens, Vec::new());
+        let (id, tokens) = (ticket.id, want.tokens);
+        let mut sources = Vec::with_capacity(self.found.iter().map(|it| it.links.len()).sum());
         let spec = FlowSpec { want: want.clone(), tables };
         let (receive, version_1) = (name, false);
         let ask = Ask { id, attempt, epoch: None, rank_id, want, receive, prefix, version_1 };

@@ -122,7 +122,12 @@ pub(super) struct Claim {
 
 impl Claim {
     pub fn new(name: ClaimName, ask: &Ask) -> Self {
-        Self { name, size: ask.rank_id.size, version_1: ask.version_1, askers: Vec::new() }
+        Self {
+            name,
+            size: ask.rank_id.size,
+            version_1: ask.version_1,
+            askers: Vec::with_capacity(ask.rank_id.size as usize),
+        }
     }
 
     /// Whether a gen rank has asked already. Version 1 declines name no rank, only their link.

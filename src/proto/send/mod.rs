@@ -208,6 +208,7 @@ impl<R> Offering<R> {
         self.drop_claims(|claim| name.supersedes(claim.name), &retried, out);
         let place =
             self.claims.binary_search_by_key(&name, |claim| claim.name).unwrap_or_else(|place| {
+                self.claims.reserve_exact(1);
                 self.claims.insert(place, Claim::new(name, &ask));
                 place
             });

@@ -35,7 +35,7 @@ pub struct Channel {
     peer_rank: u32,
     pairing: Arc<Pairing>,
     transport: Transport,
-    flows: HashMap<Flow, Box<FlowState>>,
+    flows: HashMap<Flow, FlowState>,
     /// Flows that may have something to do.
     runnable: VecDeque<Flow>,
     chunks: HashMap<JobId, Chunk>,
@@ -125,7 +125,7 @@ impl Channel {
     }
 
     pub fn open(&mut self, key: Flow, job: FlowSpec, deadline: Option<Instant>) {
-        self.flows.insert(key, Box::new(FlowState::new(job, deadline, self.closed.clone())));
+        self.flows.insert(key, FlowState::new(job, deadline, self.closed.clone()));
     }
 
     /// Takes ctx's deadline for a receive's flow, if that is the earlier.
