@@ -8,12 +8,21 @@ use std::io;
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
 use rustix::net::{Shutdown, shutdown};
 
 /// Locked while a socket is made or closed, and across a fork, so that the child's list is exact.
 static OPEN: Mutex<Vec<RawFd>> = Mutex::new(Vec::new());
+
+/// One more in a child than in its parent.
+static FORKS: AtomicU32 = AtomicU32::new(0);
+
+/// Tells a child from its parent, once a socket has been made, and needs no system call.
+pub fn forks() -> u32 {
+    FORKS.load(Ordering::Relaxed)
+}
 
 thread_local! {
     /// Without a destructor, it can be used however late in its thread's life the fork comes.
@@ -37,6 +46,7 @@ extern "C" fn in_parent() {
 /// Puts an inert descriptor in each socket's place. If it only closed them, their owners' destructors
 /// could close whatever the child has opened since.
 extern "C" fn in_child() {
+    FORKS.fetch_add(1, Ordering::Relaxed);
     let Some(mut open) = FORKING.take().map(ManuallyDrop::into_inner) else { return };
     let Some(&first) = open.first() else { return };
     // SAFETY: each listed descriptor belongs to a `Socket`, and no other thread exists here.

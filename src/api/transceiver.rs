@@ -45,8 +45,8 @@ pub struct Transceiver {
 }
 
 struct DriverThread {
-    /// The process that has the thread. A forked child does not.
-    process: u32,
+    /// The count in the process that has the thread. A forked child does not.
+    forks: u32,
     id: ThreadId,
     handle: Mutex<Option<JoinHandle<Result<()>>>>,
 }
@@ -54,7 +54,7 @@ struct DriverThread {
 impl DriverThread {
     fn new(handle: JoinHandle<Result<()>>) -> Self {
         Self {
-            process: std::process::id(),
+            forks: crate::socket::forks(),
             id: handle.thread().id(),
             handle: Mutex::new(Some(handle)),
         }
@@ -242,7 +242,7 @@ impl Transceiver {
     }
 
     fn is_inherited(&self) -> bool {
-        self.driver.as_ref().is_some_and(|driver| driver.process != std::process::id())
+        self.driver.as_ref().is_some_and(|driver| driver.forks != crate::socket::forks())
     }
 
     /// Fails in a forked child, where no driver would ever end a request.

@@ -58,6 +58,16 @@ impl Transport {
     pub fn window(&self) -> u64 {
         (2 * self.tile_bytes + 1).max(8 * HOST_CHUNK)
     }
+
+    /// The most tiles in flight, however small. Mapped links share one lane, and with few tiles each
+    /// link's write would answer only one request. A GPU's window is too wide for many: a tile that
+    /// has started can be neither overtaken nor shed.
+    pub fn most_tiles(&self) -> usize {
+        match self.kind {
+            TransportKind::Mapped(_) if self.tile_bytes <= HOST_CHUNK => 1024,
+            _ => 32,
+        }
+    }
 }
 
 /// One end's half of a back end, and the terms that it offers the peer.

@@ -11,19 +11,11 @@ use crate::driver::mover::chunk::{Chunk, ChunkStep};
 use crate::error::error;
 use crate::proto::{Flow, Side};
 
-/// The most tiles in flight on a lane, however small.
-const MAX_TILES: usize = 32;
-
-/// The same for the copier, which all mapped links share. With fewer, each link's write would carry
-/// the answer to only one request.
-const MAX_COPIER_TILES: usize = 1024;
-
 impl Channel {
     /// Whether the window has room for another tile.
     pub fn has_room(&self, shared: &mut MoverShared) -> bool {
         let in_flight = shared.schedules.of(self).in_flight(self.lane());
-        let most = if self.link.streamed { MAX_TILES } else { MAX_COPIER_TILES };
-        in_flight.count < most && in_flight.bytes < self.transport.window()
+        in_flight.count < self.transport.most_tiles() && in_flight.bytes < self.transport.window()
     }
 
     /// Whether its last tile found no staging memory, and would find none now.
