@@ -26,7 +26,7 @@ SHARED: weakref.WeakSet[_native.SharedMemory] = weakref.WeakSet()
 
 
 def shared_memory(size: int) -> memoryview:
-    """Allocates `size` zeroed bytes of host memory that the `shm` back end can share.
+    """Allocates `size` zeroed bytes of host memory that the `shm` back end can map.
 
     Make ctx's tensors of it with `torch.frombuffer` or `numpy.frombuffer`. It is freed with the
     last of them and of their pools.

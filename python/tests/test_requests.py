@@ -23,7 +23,7 @@ def test_a_synchronous_receive_brings_the_cache_and_aux(ctx, gen):
     assert [link["backend"] for link in gen.status()["links"]] == ["tcp"]
 
 
-def test_the_default_back_ends_pass_over_shm_for_an_engines_memory():
+def test_the_default_back_ends_pass_over_shm_for_short_runs_of_an_engines_memory():
     with Rank(1, Config()) as ctx, Rank(None, Config()) as gen:
         sending = ctx.respond_and_send_async(1, 4, [3])
         (shipment,) = gen.request_and_receive_sync(sending.ticket, 4, [5]).shipments

@@ -28,9 +28,9 @@ def layers_in(memory, *offsets):
 
 def move(source):
     """The back ends that moved block 1, which arrived whole."""
-    target = [np.zeros(SHAPE, np.uint8) for _ in source]
+    target = [np.zeros_like(layer) for layer in source]
     for seed, layer in enumerate(source):
-        layer[...] = np.random.default_rng(seed).integers(1, 256, SHAPE)
+        layer[...] = np.random.default_rng(seed).integers(1, 256, layer.shape)
     with start(source) as ctx, start(target) as gen:
         received = gen.request_and_receive_sync(
             ctx.respond_and_send_async(1, 8, [1]).ticket, 8, [2]
@@ -50,6 +50,10 @@ def test_tensors_anywhere_in_it_are_mapped_by_each_pool_that_has_them():
 def test_a_pool_that_lies_only_partly_in_it_uses_another_back_end():
     layers = [*layers_in(kvferry.shared_memory(BYTES), 0), np.zeros(SHAPE, np.uint8)]
     assert move(layers) == {"tcp"}
+
+
+def test_other_memory_is_read_by_the_kernel_if_its_runs_are_long():
+    assert move([np.zeros((4, 8, 512), np.uint8)]) == {"shm"}
 
 
 def test_it_lasts_as_long_as_a_tensor_or_a_pool_has_it():

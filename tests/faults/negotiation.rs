@@ -56,3 +56,39 @@ fn an_engine_s_memory_is_read_only_where_its_runs_are_long() {
         assert!(packed.why.contains(&format!("runs of {run} bytes")), "{}", packed.why);
     }
 }
+
+#[test]
+fn a_link_whose_reads_of_ctx_s_memory_fail_is_closed() {
+    use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap_anonymous, mprotect};
+
+    let decode = small(Backend::Shm).start();
+    let layout = decode[0].pool().layout().clone();
+    let (bytes, access) = (layout.region_sizes()[0], ProtFlags::READ | ProtFlags::WRITE);
+    // SAFETY: the kernel chooses a free range, which is never unmapped.
+    let (address, region) = unsafe {
+        let address =
+            mmap_anonymous(std::ptr::null_mut(), bytes as usize, access, MapFlags::PRIVATE)
+                .unwrap();
+        (address, Region::from_raw(Memory::Host, address.cast(), bytes, ()).unwrap())
+    };
+    let pool = Pool::from_regions(layout, vec![region]).unwrap();
+    let ctx = Transceiver::new(&pool, Config::default()).unwrap();
+    let fetch = |id| {
+        let send = ctx.respond_and_send_async(SendRequest::new(id, pool.allocate(FEW).unwrap()));
+        let request = ReceiveRequest::new(
+            send.as_ref().unwrap().ticket().clone(),
+            decode[0].pool().allocate(FEW).unwrap(),
+        );
+        decode[0].request_and_receive_sync(request).map(drop).map_err(|it| it.error().clone())
+    };
+    fetch(1).unwrap();
+    // SAFETY: only the kernel reads the pool from now on, and it checks.
+    unsafe { mprotect(address, bytes as usize, MprotectFlags::empty()) }.unwrap();
+    assert_error(&fetch(2).unwrap_err(), Cause::PeerLost, "cannot read ctx's memory");
+    eventually("the link closes", || decode[0].metrics().links == 0);
+    assert_error(
+        &fetch(3).unwrap_err(),
+        Cause::Incompatible,
+        "cannot read the engine's own memory",
+    );
+}

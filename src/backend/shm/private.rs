@@ -20,13 +20,29 @@ const RUNS: usize = libc::UIO_MAXIOV as usize;
 /// What follows an empty list of segments in ctx's connect info.
 #[derive(Serialize, Deserialize)]
 struct Export {
-    /// A segment of ctx's, which shows that the process id means ctx on gen's host too.
+    /// Gen reads from no process but one that has this segment.
     marker: Locator,
+    /// Where ctx has the marker, which begins with its own token.
+    marker_address: u64,
     addresses: Vec<u64>,
 }
 
-pub fn export(marker: &Segment, addresses: Vec<u64>) -> Result<Vec<u8>> {
-    wire::encode(&(Vec::<Locator>::new(), Export { marker: marker.locator(), addresses }))
+/// A segment by which gen knows that a process id means ctx on its own host.
+pub struct Marker(Segment);
+
+impl Marker {
+    pub fn create() -> Result<Self> {
+        let segment = Segment::create(8)?;
+        // SAFETY: the segment is aligned and large enough, and nothing else knows of it yet.
+        unsafe { (segment.address() as *mut u64).write(segment.token) };
+        Ok(Self(segment))
+    }
+
+    pub fn export(&self, addresses: Vec<u64>) -> Result<Vec<u8>> {
+        let export =
+            Export { marker: self.0.locator(), marker_address: self.0.address(), addresses };
+        wire::encode(&(Vec::<Locator>::new(), export))
+    }
 }
 
 pub fn is_export(connect_info: &[u8]) -> bool {
@@ -48,21 +64,39 @@ impl Mapping for Regions {
     }
 }
 
-/// Fails unless the first and last byte of each region can be read.
+/// Fails unless ctx's token, and the first and last byte of each region, can be read.
 pub fn import(connect_info: &[u8], sizes: &[u64]) -> Result<Box<dyn Mapping>> {
-    let (_, Export { marker, addresses }): (Vec<Locator>, _) = wire::decode(connect_info)?;
+    let (_, Export { marker, marker_address, addresses }): (Vec<Locator>, _) =
+        wire::decode(connect_info)?;
     ensure!(addresses.len() >= sizes.len(), Protocol, "the connect info has too few regions");
     super::map(&marker, 1)?;
+    let peek = |address, into: &mut [u8]| {
+        let bytes = into.len() as u64;
+        // SAFETY: the one local run is `into`.
+        unsafe {
+            read_runs(
+                marker.process,
+                &[run(address, bytes)],
+                &[run(into.as_mut_ptr() as u64, bytes)],
+            )
+        }
+        .map_err(|why| {
+            from_os(Cause::Unavailable, "cannot read the engine's own memory in ctx", &why)
+        })
+    };
+    // The system call and /proc may number processes differently.
+    let mut token = [0; 8];
+    peek(marker_address, &mut token)?;
+    ensure!(
+        token == marker.token.to_ne_bytes(),
+        Unavailable,
+        "ctx is in another process namespace"
+    );
     for (&first, &size) in addresses.iter().zip(sizes) {
-        let end = first.checked_add(size.max(1));
-        let end =
-            end.ok_or_else(|| error!(Protocol, "no region has {size} bytes at {first:#x}"))?;
-        let mut ends = [0u8; 2];
-        let into = run(ends.as_mut_ptr() as u64, 2);
-        // SAFETY: the one local run is `ends`.
-        unsafe { read_runs(marker.process, &[run(first, 1), run(end - 1, 1)], &[into]) }.map_err(
-            |why| from_os(Cause::Unavailable, "cannot read the engine's own memory in ctx", &why),
-        )?;
+        let last = first.checked_add(size.saturating_sub(1));
+        let last =
+            last.ok_or_else(|| error!(Protocol, "no region has {size} bytes at {first:#x}"))?;
+        peek(first, &mut [0]).and_then(|()| peek(last, &mut [0]))?;
     }
     Ok(Box::new(Regions { process: marker.process, bases: addresses }))
 }
@@ -131,12 +165,16 @@ mod tests {
 
     #[test]
     fn only_readable_regions_of_a_process_with_the_marker_are_taken() {
-        let (memory, marker) = (half(), Segment::create(1).unwrap());
-        let info = export(&marker, vec![memory.address()]).unwrap();
+        let (memory, marker) = (half(), Marker::create().unwrap());
+        let info = marker.export(vec![memory.address()]).unwrap();
         assert_eq!(refusal(&info, HUGE_PAGE), None);
         assert_eq!(refusal(&info, HUGE_PAGE + 1), Some(Cause::Unavailable));
         assert_eq!(refusal(&info, u64::MAX), Some(Cause::Protocol));
-        assert_eq!(refusal(&export(&marker, Vec::new()).unwrap(), 1), Some(Cause::Protocol));
+        assert_eq!(refusal(&marker.export(Vec::new()).unwrap(), 1), Some(Cause::Protocol));
+        let (locator, addresses) = (marker.0.locator(), vec![memory.address()]);
+        let tokenless = Export { marker: locator, marker_address: memory.address(), addresses };
+        let tokenless = wire::encode(&(0u8, tokenless)).unwrap();
+        assert_eq!(refusal(&tokenless, HUGE_PAGE), Some(Cause::Unavailable));
         drop(marker);
         assert_eq!(refusal(&info, HUGE_PAGE), Some(Cause::Unavailable));
     }

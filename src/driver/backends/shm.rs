@@ -13,7 +13,7 @@ use crate::{Backend, Pool, Result, Side, wire};
 #[derive(Default)]
 pub struct ShmProvider {
     /// Made for the first gen that asks for a pool in the engine's own memory.
-    marker: Option<Segment>,
+    marker: Option<private::Marker>,
 }
 
 impl ShmProvider {
@@ -25,25 +25,23 @@ impl ShmProvider {
         ensure!(version > 1, Unavailable, "reading an engine's own memory needs wire version 2");
         let marker = match &mut self.marker {
             Some(marker) => marker,
-            none => {
-                none.insert(Segment::create(1).map_err(|why| error!(Busy, "{}", why.detail()))?)
-            }
+            none => none
+                .insert(private::Marker::create().map_err(|why| error!(Busy, "{}", why.detail()))?),
         };
-        private::export(marker, pool.bases())
+        marker.export(pool.bases())
     }
 }
 
 fn import(resources: &Resources) -> Import {
     let ours = resources.pool.shared_layout();
-    let can_pack =
-        resources.config.backends.iter().any(|it| [Backend::Ucx, Backend::Tcp].contains(it));
+    let is_last = resources.config.backends.last() == Some(&Backend::Shm);
     Box::new(move |connect_info, source| {
         if !private::is_export(connect_info) {
             return shm::import(connect_info, &source.region_sizes());
         }
         let run = mean_run(source, &ours);
         ensure!(
-            run >= private::SHORTEST_RUN || !can_pack,
+            run >= private::SHORTEST_RUN || is_last,
             Unavailable,
             "runs of {run} bytes are too short to read from an engine's own memory"
         );

@@ -44,6 +44,8 @@ pub struct Channel {
     outgoing: VecDeque<JobId>,
     events: Vec<CarrierEvent>,
     closed: Option<Error>,
+    /// Why ctx's process could not be read. A new link will choose its back end afresh.
+    unreadable: Option<Error>,
 }
 
 fn carrier(transport: &mut Transport) -> Option<&mut dyn Carrier> {
@@ -74,6 +76,7 @@ impl Channel {
             outgoing: VecDeque::new(),
             events: Vec::new(),
             closed: None,
+            unreadable: None,
         }
     }
 
@@ -205,7 +208,7 @@ impl Channel {
             self.flows.entry(key).and_modify(|flow| flow.runnable = false);
             self.advance(key, shared);
         }
-        Ok(heard? || busy)
+        self.unreadable.take().map_or(Ok(heard? || busy), Err)
     }
 
     fn hear_carrier(&mut self, shared: &mut MoverShared) -> Result<bool> {

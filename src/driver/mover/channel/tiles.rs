@@ -118,6 +118,9 @@ impl Channel {
     pub fn step_ended(&mut self, job: JobId, result: Result<u64>, shared: &mut MoverShared) {
         let Some(chunk) = self.chunks.get_mut(&job) else { return };
         chunk.running = None;
+        if let (Err(error), Some(_)) = (&result, chunk.tile.source_process) {
+            self.unreadable = Some(error.clone());
+        }
         match (chunk.owner, result) {
             (Some(key), Ok(digest)) => {
                 self.flows.entry(key).and_modify(|flow| flow.add_digest(digest));
