@@ -81,6 +81,7 @@ pub struct Metrics {
     /// Connections that have closed, by why.
     pub closed_connections: BTreeMap<Cause, u64>,
     /// How often a back end was passed over on this rank, because it was busy or its path failed.
+    /// On a host with RDMA devices, `ucx` counts whatever the reason.
     pub failed_setups: BTreeMap<Backend, u64>,
 }
 

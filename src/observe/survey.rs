@@ -111,7 +111,7 @@ impl Survey {
 fn rdma_ports() -> Vec<(String, bool)> {
     let entries = |path: std::path::PathBuf| path.read_dir().into_iter().flatten().flatten();
     let mut ports = Vec::new();
-    for device in entries("/sys/class/infiniband".into()) {
+    for device in entries(crate::backend::ucx::RDMA_DEVICES.into()) {
         for port in entries(device.path().join("ports")) {
             let name = format!("{}:{}", device.file_name().display(), port.file_name().display());
             let state = std::fs::read_to_string(port.path().join("state"));

@@ -34,6 +34,6 @@ pub enum DriverEvent {
     Moved(Attempt, Shipment),
     LinkUp(u64, LinkStatus),
     Closed(u64, Cause),
-    /// A back end could not be set up for a link, for a reason that may pass.
+    /// A back end could not be set up for a link, for a reason that an operator should know.
     PassedOver(crate::Backend),
 }

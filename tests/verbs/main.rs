@@ -73,6 +73,7 @@ impl Far {
                     sends.drain(..).for_each(|send: Sending| drop(send.wait()));
                     line.say(fetch(rank, &name.parse().unwrap(), tokens).transport);
                 }
+                "count" => line.say(rank.metrics().failed_setups[&name.parse().unwrap()]),
                 _ => {
                     receives.push(begin_to_receive(rank, &name.parse().unwrap()));
                     line.say("bytes land");
@@ -289,6 +290,7 @@ fn ctx_outlives_gen_killed_in_set_up_and_in_mid_transfer() {
 fn a_low_memlock_limit_gives_way_and_says_so() {
     let mut ctx = Far::start(tiny(), "prlimit --memlock=65536 setpriv --bounding-set=-ipc_lock");
     assert_gave_way(&fetch(&tiny().start()[0], &ctx.send(1, 8), 8), "`ulimit -l` allows 64 KiB");
+    assert_ne!(ctx.ask("count", Backend::Ucx, 0), "0");
 }
 
 #[test]

@@ -2,9 +2,11 @@
 
 use std::ffi::CString;
 use std::ops::Range;
+use std::path::Path;
 use std::ptr::{null, null_mut};
 use std::sync::Mutex;
 
+use super::RDMA_DEVICES;
 use super::lanes::{is_verbs, needs_own_worker};
 use super::library::{OLDEST, Ucp, printed};
 use super::settings::{self, MODERN, Setting, spelling};
@@ -212,10 +214,10 @@ impl UcxResource {
         self.name.split('/').next().unwrap_or_default()
     }
 
+    /// Only its devices name a network interface as their parent. udev rewrites their description.
     fn is_soft_roce(&self) -> bool {
         let device = self.name.split(['/', ':']).nth(1).unwrap_or_default();
-        let kind = std::fs::read_to_string(format!("/sys/class/infiniband/{device}/node_desc"));
-        kind.is_ok_and(|kind| kind.trim_end() == "rxe")
+        Path::new(RDMA_DEVICES).join(device).join("parent").is_file()
     }
 }
 

@@ -46,6 +46,9 @@ use super::{lock, scarcity};
 use crate::error::ensure;
 use crate::{Result, Side, wire};
 
+/// Where the kernel lists them.
+pub const RDMA_DEVICES: &str = "/sys/class/infiniband";
+
 /// A rank's UCX. Only [`progress`](Self::progress), [`arm`](Self::arm) and
 /// [`notice`](Self::notice) never block.
 pub struct Ucx {

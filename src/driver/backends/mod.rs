@@ -25,7 +25,7 @@ use crate::backend::Pending;
 use crate::error::error;
 use crate::layout::Layout;
 use crate::wire::Terms;
-use crate::{Backend, Config, Pool, Result};
+use crate::{Backend, Cause, Config, Pool, Result};
 
 fn provider(backend: Backend) -> Box<dyn Provider> {
     match backend {
@@ -93,6 +93,13 @@ impl Backends {
         source: Option<Arc<Layout>>,
     ) -> Pending<Attachment> {
         Box::pin(ours.attach(theirs, source, self.mappings.clone()))
+    }
+
+    /// Whether a back end's failure to be set up is worth a warning. One that cannot serve these two
+    /// ranks, such as `shm` between hosts, is passed over in silence.
+    pub fn is_missed(&self, backend: Backend, cause: Cause) -> bool {
+        matches!(cause, Cause::Busy | Cause::Unreachable)
+            || self.providers.iter().any(|it| it.0 == backend && it.1.is_expected())
     }
 
     /// Whether a link's peer has its pool mapped here, or may soon.

@@ -29,6 +29,11 @@ pub trait Provider {
     /// never, and may block.
     fn start(&mut self, resources: &Resources) -> Result<()>;
 
+    /// Whether this machine has hardware for it, so that doing without it deserves a warning.
+    fn is_expected(&self) -> bool {
+        false
+    }
+
     /// Makes this rank's half of one link.
     fn prepare(&mut self, resources: &Rc<Resources>, end: LinkEnd) -> Pending<Half>;
 

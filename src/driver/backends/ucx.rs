@@ -11,7 +11,7 @@ use mio::unix::SourceFd;
 
 use super::provider::{Connect, Connected, Half, Join, LinkEnd, OwnPath, Provider, Resources};
 use super::transport::largest_chunk;
-use crate::backend::ucx::{HalfLink, JoinedLink, LinkOptions, Ucx, UcxOptions};
+use crate::backend::ucx::{HalfLink, JoinedLink, LinkOptions, RDMA_DEVICES, Ucx, UcxOptions};
 use crate::backend::{Pending, lock};
 use crate::config::is_loopback;
 use crate::driver::UCX;
@@ -91,6 +91,10 @@ impl Provider for UcxProvider {
 
     fn loads_library(&self) -> bool {
         true
+    }
+
+    fn is_expected(&self) -> bool {
+        std::fs::read_dir(RDMA_DEVICES).is_ok_and(|mut devices| devices.next().is_some())
     }
 
     fn start(&mut self, resources: &Resources) -> Result<()> {

@@ -14,7 +14,7 @@ use crate::layout::Pairing;
 use crate::proto::link::{Binding, HandshakeEvent, LinkId, TICKS_PER_TIMEOUT};
 use crate::shared::DriverEvent;
 use crate::wire::{self, Frame, Greeting};
-use crate::{Backend, Cause, LinkStatus, Pool, Result, Side};
+use crate::{Backend, LinkStatus, Pool, Result, Side};
 
 /// How many peer timeouts a link's whole set-up may take. Starting a back end can be slow.
 const SETUP_TIMEOUTS: u32 = 6;
@@ -153,8 +153,8 @@ impl Peer {
         use HandshakeEvent::{Attached, Prepared, Proved};
         let answer = self.setup.poll(backends)?;
         if let Prepared(Err(error)) | Attached(Err(error)) | Proved(Err(error)) = &answer
-            && let (Some(backend), Cause::Busy | Cause::Unreachable) =
-                (self.setup.backend, error.cause())
+            && let Some(backend) = self.setup.backend
+            && backends.is_missed(backend, error.cause())
         {
             tracing::warn!(%backend, peer = %self.address, %error, "a back end is passed over");
             reports.push(DriverEvent::PassedOver(backend));
