@@ -53,7 +53,7 @@ def test_a_pool_that_lies_only_partly_in_it_uses_another_back_end():
 
 
 def test_other_memory_is_read_by_the_kernel_if_its_runs_are_long():
-    assert move([np.zeros((4, 8, 512), np.uint8)]) == {"shm"}
+    assert move([np.zeros((4, 8, 2048), np.uint8)]) == {"shm"}
 
 
 def test_it_lasts_as_long_as_a_tensor_or_a_pool_has_it():

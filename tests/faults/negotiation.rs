@@ -49,9 +49,9 @@ fn an_engine_s_memory_is_read_only_where_its_runs_are_long() {
         transfer(&ctx, &decode, 1, FEW);
         decode[0].status().links.remove(0)
     };
-    let read = link(4, Order::Hnd);
+    let read = link(16, Order::Hnd);
     assert_eq!((read.backend, &*read.transport), (Some(Backend::Shm), "reads of ctx's memory"));
-    for (packed, run) in [(link(32, Order::Nhd), 256), (link(2, Order::Hnd), 2048)] {
+    for (packed, run) in [(link(32, Order::Nhd), 256), (link(8, Order::Hnd), 8192)] {
         assert_eq!(packed.backend, Some(Backend::Tcp));
         assert!(packed.why.contains(&format!("runs of {run} bytes")), "{}", packed.why);
     }

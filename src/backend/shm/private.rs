@@ -12,7 +12,7 @@ use crate::layout::Tile;
 use crate::{Cause, Result, wire};
 
 /// The kernel pins pages for each run. Below this, a back end that packs is faster.
-pub const SHORTEST_RUN: u64 = 4096;
+pub const SHORTEST_RUN: u64 = 16 << 10;
 
 /// The most runs in one call.
 const RUNS: usize = libc::UIO_MAXIOV as usize;
