@@ -75,7 +75,7 @@ fn a_slow_link_completes_its_oldest_requests_and_sheds_the_rest() {
 /// Unlike orders make gen copy a byte at a time.
 fn flood_a_mapped_link(adjust: fn(SendRequest) -> SendRequest) {
     let spec = spec(&Geometry::attention(1, 512, 1, Element::U8), Backend::Shm);
-    let tokens = if cfg!(debug_assertions) { 16 } else { 1024 };
+    let tokens = if cfg!(debug_assertions) { 128 } else { 1024 };
     let hasty = spec.clone().with(|config| config.kv_transfer_timeout = DEADLINE);
     let ctx = lazy(&hasty, Paging::new(1, tokens).with_order(Order::Hnd));
     let decode = lazy(&spec, Paging::new(4000, tokens).with_order(Order::Nhd));
