@@ -5,6 +5,7 @@ import random
 import select
 import socket
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -124,13 +125,20 @@ def test_the_api_servers_stand_in_for_a_rejected_request_frees_prefill(start):
     assert p.transfers("send", "declined")
 
 
-def test_such_a_stand_in_does_not_harm_a_request_with_the_same_params(start):
+@pytest.mark.parametrize("is_stand_in", [True, False])
+def test_an_abort_does_not_harm_a_slow_rank_of_a_request_with_the_same_params(start, is_stand_in):
     p, d = start(tp=2), start(tp=2)
     params = prefill(p, prompt := fresh())
-    name = d.add(prompt, params)
-    d.step()
-    d.abort(d.add([0], params))
-    d.step()
+    slow = d.ranks[1].connector._worker
+    with mock.patch.object(slow, "carry_out") as delayed:
+        name = d.add(prompt, params)
+        d.step()
+        d.abort(d.add([0] if is_stand_in else prompt, params))
+        run(p, d, until=lambda: d.transfers("receive"))
+        # Time for a decline to arrive, if rank 0 sent one.
+        time.sleep(0.2)
+    for call in delayed.call_args_list:
+        slow.carry_out(*call.args)
     run(p, d)
     assert_loaded(d, name)
 

@@ -70,6 +70,8 @@ class Scheduler:
         self._orders = Orders()
         self._receive_ids = itertools.count()
         self._loads: dict[str, _Load] = {}
+        # The tickets of loads that will never start, by receive id.
+        self._unused: dict[int, str] = {}
         self._prompts: dict[str, _Prompt] = {}
         self._samples: dict[_Prompt, _Samples] = {}
 
@@ -81,6 +83,12 @@ class Scheduler:
             self._orders.holds = {it.id: it.ticket for it in waiting if it.ticket is not None}
 
     def take_orders(self) -> Orders:
+        if self._unused:
+            # A decline counts as a receiver, so it could end a send that another request wants
+            # before that request's slowest rank has reached it.
+            wanted = {it.ticket for it in self._loads.values()}
+            for id in [id for id, it in self._unused.items() if it not in wanted]:
+                self._orders.declines[id] = self._unused.pop(id)
         orders, self._orders = self._orders, Orders()
         return orders
 
@@ -155,7 +163,7 @@ class Scheduler:
         try:
             offer = Offer.from_params(params, self._options.config.secret)
             if offer.tokens > request.num_tokens or offer.digest != _digest(request, offer.tokens):
-                self._orders.declines[load.id] = offer.ticket
+                self._unused[load.id] = offer.ticket
                 raise invalid("kv_transfer_params is for another prompt or LoRA adapter")
         except InvalidInput as error:
             if not params.get("do_remote_prefill"):
@@ -170,7 +178,9 @@ class Scheduler:
 
     def _decline(self, load: _Load) -> None:
         if load.ticket is not None:
-            self._orders.declines[load.id] = load.ticket
+            # A load that has started cannot wait, since its decline is what frees its blocks.
+            declines = self._orders.declines if load.has_started else self._unused
+            declines[load.id] = load.ticket
 
     def _expect_send(self, request: Request) -> None:
         tokens = request.num_prompt_tokens - self._tables.left_to_decode
