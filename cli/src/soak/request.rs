@@ -188,7 +188,7 @@ impl Request {
             // The first release does not know the causes that came after it.
             let is_newer = cause == Cause::Unknown.name() && self.is_release.contains(&true);
             // The first release may have taken ctx's address since the request was drawn.
-            let is_replaced = shaken && text.contains(OLD_CTX);
+            let is_replaced = shaken && met_old_ctx(cause, outcomes);
             if IMPOSSIBLE.iter().any(|it| it.name() == cause) && !is_newer && !is_replaced {
                 broken = Some("no fault explains its cause");
             }
@@ -251,5 +251,31 @@ impl Request {
             (Feature::ReleaseGen, received && self.is_release == [false, true]),
         ];
         shown.into_iter().filter(|it| it.1).for_each(|(feature, _)| world.tally.feature(feature));
+    }
+}
+
+/// Whether some rank failed with `cause` because ctx runs the first release. A full ballot carries
+/// no details, so the other ranks may know only the cause.
+fn met_old_ctx(cause: &str, outcomes: &[(u64, Outcome)]) -> bool {
+    outcomes.iter().any(|(_, outcome)| {
+        matches!(outcome, Outcome::Failed { cause: its, text, .. }
+            if its == cause && text.contains(OLD_CTX))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn failed(text: &str) -> (u64, Outcome) {
+        (1, Outcome::Failed { cause: "incompatible".into(), text: text.into(), refused: false })
+    }
+
+    #[test]
+    fn one_ranks_detail_explains_its_teammates_bare_cause() {
+        let outcomes = [failed("incompatible (on rank 0): "), failed(OLD_CTX)];
+        assert!(met_old_ctx("incompatible", &outcomes));
+        assert!(!met_old_ctx("incompatible", &outcomes[..1]));
+        assert!(!met_old_ctx("protocol", &outcomes));
     }
 }
