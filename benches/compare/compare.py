@@ -1,7 +1,7 @@
 """Measures kvferry beside its peers, interleaved, and prints a table of GB/s.
 
-On the host it needs numpy, nixl-cu12 and mooncake-transfer-engine-non-cuda; on a GPU, numpy, cupy
-and nixl-cu13. docs/performance.md has the commands.
+It needs numpy and nixl-cu13, with mooncake-transfer-engine-non-cuda on the host and cupy on a GPU.
+docs/performance.md has the commands.
 """
 
 import argparse
@@ -90,6 +90,7 @@ def main() -> None:
     parser.add_argument("--kvferry", default="target/release/kvferry")
     parser.add_argument("--gpu", action="store_true")
     parser.add_argument("--backends", nargs="*", help="default: cuda, or shm shm-heap ucx tcp")
+    parser.add_argument("--peers", nargs="*", help="default: nixl, and nixl-packed or mooncake")
     parser.add_argument("--fragments", type=int, nargs="*", default=[256, 4 * KIB, 32 * KIB, MIB])
     parser.add_argument("--tokens", type=int, nargs="*", default=[128, 2048])
     parser.add_argument("--rounds", type=int, default=3)
@@ -100,12 +101,17 @@ def main() -> None:
     # A peer that pays for each fragment gets fewer of them, which leaves its rate as it is.
     if args.gpu:
         total, backends = GIB, args.backends or ["cuda"]
-        peers = [Peer("nixl", True, total, 1 << 13), Peer("nixl-packed", True, total, total)]
+        most_fragments = {"nixl": 1 << 13, "nixl-packed": total}
     else:
-        if [name for _, name in socket.if_nameindex() if name.startswith(("e", "w", "ib"))]:
-            sys.exit("Mooncake listens on every address: use a network namespace with only lo")
         total, backends = 256 * MIB, args.backends or ["shm", "shm-heap", "ucx", "tcp"]
-        peers = [Peer("nixl", False, total, 1 << 16), Peer("mooncake", False, total, 1 << 13)]
+        most_fragments = {"nixl": 1 << 16, "mooncake": 1 << 13}
+    names = args.peers or list(most_fragments)
+    if unknown := set(names) - set(most_fragments):
+        parser.error(f"no peer {unknown.pop()} here: choose from {', '.join(most_fragments)}")
+    adapters = [name for _, name in socket.if_nameindex() if name.startswith(("e", "w", "ib"))]
+    if adapters and "mooncake" in names:
+        sys.exit("Mooncake listens on every address: use a network namespace with only lo")
+    peers = [Peer(name, args.gpu, total, most_fragments[name]) for name in names]
     cases = [plain(fragment, total) for fragment in args.fragments]
     cases += [case for tokens in args.tokens for case in models(tokens)]
     results: dict[str, dict[str, list[float]]] = {}

@@ -49,7 +49,7 @@ class Nixl(Library):
         else:
             os.environ.setdefault("UCX_TLS", "posix,self")
             os.environ.setdefault("UCX_MM_ERROR_HANDLING", "y")
-        api = importlib.import_module("nixl_cu13._api" if pool.on_gpu else "nixl_cu12._api")
+        api = importlib.import_module("nixl_cu13._api")
         settings = api.nixl_agent_config(enable_prog_thread=False, backends=["UCX"])
         self.agent = api.nixl_agent(side, settings)
         self.kind = "VRAM" if pool.on_gpu else "DRAM"

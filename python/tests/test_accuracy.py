@@ -113,4 +113,4 @@ def test_on_the_host(on_cpu, model, shape, tmp_path):
 @pytest.mark.parametrize("expandable", [False, True], ids=["plain", "expandable"])
 def test_on_a_gpu(on_gpu, expandable, model, shape, tmp_path):
     backends = on_gpu[expandable].check(model, shape, tmp_path)
-    assert backends in ([{"ucx"}, {"tcp"}] if expandable else [{"cuda"}])
+    assert backends == {"cuda"}

@@ -19,6 +19,8 @@ pub enum Task {
     Copy,
     /// Checksum one end of a tile.
     Digest(End),
+    /// Both in one pass. A destination is summed as it reads after the copy.
+    CopyAndDigest(End),
 }
 
 /// Reads and writes a pool's memory: the processor for host memory, a kernel for device memory.
@@ -30,6 +32,9 @@ pub trait Copier {
     /// [`poll`](Self::poll) reports the job, and nothing else may use a copy's destination. Only
     /// the host's copier takes a source in another process.
     unsafe fn start(&mut self, job: JobId, task: Task, tile: &Tile) -> Result<()>;
+
+    /// A job is likely to come within a round trip, so a device that has gone idle may wake now.
+    fn warm_up(&mut self) {}
 
     /// Reports the jobs that touch memory no more, in any order, with a digest or else 0.
     /// A job that cannot be shown to have ended is never reported.

@@ -3,6 +3,7 @@
 mod chores;
 mod contract;
 pub mod cuda;
+mod descriptors;
 mod digest;
 pub mod host;
 mod kind;

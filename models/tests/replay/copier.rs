@@ -1,4 +1,4 @@
-//! A back end that holds each operation's first job until the run ends that operation.
+//! A back end that holds each operation's job until the run ends that operation.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -24,8 +24,6 @@ pub struct Verdict {
 #[derive(Default)]
 struct Jobs {
     held: HashMap<Place, (JobId, Task, Tile)>,
-    /// For operations that have ended in the run, and have a job to come.
-    decided: HashMap<Place, Verdict>,
     ended: Vec<(JobId, Result<u64>)>,
     /// The run is over, so jobs fail at once.
     closed: bool,
@@ -33,7 +31,7 @@ struct Jobs {
 
 impl Jobs {
     fn run(&mut self, (job, task, tile): (JobId, Task, Tile), verdict: Verdict) {
-        if verdict.copies && task == Task::Copy {
+        if verdict.copies && !matches!(task, Task::Digest(_)) {
             // SAFETY: the driver keeps a tile mapped until its job is reported.
             unsafe { host::copy(&tile) };
         }
@@ -69,10 +67,9 @@ impl Scripted {
         self.jobs().held.len()
     }
 
-    pub fn end(&self, place: Place, verdict: Verdict, another_follows: bool) {
+    pub fn end(&self, place: Place, verdict: Verdict) {
         let mut jobs = self.jobs();
         let job = jobs.held.remove(&place).expect("the operation is with the copier");
-        jobs.decided.extend(another_follows.then_some((place, verdict)));
         jobs.run(job, verdict);
     }
 
@@ -88,9 +85,10 @@ impl Copier for Scripted {
         let cell = tile.cell(self.own_end, &tile.copies()[0], &tile.spans()[0]);
         let (place, job) = (cache::place(cell.address - self.base), (job, task, tile.clone()));
         let mut jobs = self.jobs();
-        match jobs.decided.remove(&place).or(jobs.closed.then_some(FAIL)) {
-            Some(verdict) => jobs.run(job, verdict),
-            None => assert!(jobs.held.insert(place, job).is_none(), "two jobs in one place"),
+        if jobs.closed {
+            jobs.run(job, FAIL);
+        } else {
+            assert!(jobs.held.insert(place, job).is_none(), "two jobs in one place");
         }
         Ok(())
     }

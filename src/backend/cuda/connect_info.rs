@@ -2,19 +2,28 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::Result;
+use crate::backend::descriptors::ServerKey;
 use crate::error::{ensure, error};
 use crate::limits::MAX_BUFFERS;
+use crate::{Result, wire};
 
 /// A `CUipcMemHandle`, which names one allocation for that allocation's life.
 pub type IpcHandle = [[u8; 32]; 2];
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ExportedRegion {
+    /// All zeros if the region lies in the export's slabs.
     pub handle: IpcHandle,
-    /// The region's place in the handle's allocation.
+    /// The region's place in the handle's allocation, or in the slabs.
     pub offset: u64,
     pub bytes: u64,
+}
+
+/// See [`vmm`](super::vmm).
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ExportedSlabs {
+    pub server: ServerKey,
+    pub sizes: Vec<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -26,19 +35,26 @@ pub struct CudaConnectInfo {
     /// Counts that process's exports.
     pub export: u64,
     pub regions: Vec<ExportedRegion>,
+    /// Encoded after the rest and only if present, since wire version 1 has none.
+    #[serde(skip)]
+    pub slabs: Option<ExportedSlabs>,
 }
 
 impl CudaConnectInfo {
     pub fn encode(&self) -> Result<Vec<u8>> {
-        postcard::to_stdvec(self).map_err(|cause| error!(Backend, "no CUDA connect info: {cause}"))
+        match &self.slabs {
+            None => wire::encode(self),
+            Some(slabs) => wire::encode(&(self, slabs)),
+        }
     }
 
     /// Reads a peer's connect info, which must be from `host` and offer regions of at least these sizes.
     pub fn decode(bytes: &[u8], host: &str, sizes: &[u64]) -> Result<Self> {
-        let (connect_info, rest) = postcard::take_from_bytes::<Self>(bytes).map_err(|cause| {
-            error!(Protocol, "the peer's CUDA connect info is malformed: {cause}")
-        })?;
-        ensure!(rest.is_empty(), Protocol, "the peer's CUDA connect info has bytes after its end");
+        let (mut connect_info, rest) =
+            postcard::take_from_bytes::<Self>(bytes).map_err(|cause| {
+                error!(Protocol, "the peer's CUDA connect info is malformed: {cause}")
+            })?;
+        connect_info.slabs = (!rest.is_empty()).then(|| wire::decode(rest)).transpose()?;
         ensure!(
             connect_info.host == host,
             Unavailable,
@@ -70,10 +86,16 @@ mod tests {
     #[test]
     fn only_whole_connect_info_from_this_host_with_large_enough_regions_is_read() {
         let region = ExportedRegion { handle: [[7; 32]; 2], offset: 512, bytes: 4096 };
-        let connect_info =
-            CudaConnectInfo { host: "here".into(), process: 1, export: 2, regions: vec![region] };
+        let (host, regions) = ("here".into(), vec![region]);
+        let mut connect_info =
+            CudaConnectInfo { host, process: 1, export: 2, regions, slabs: None };
         let bytes = connect_info.encode().unwrap();
-        assert_eq!(CudaConnectInfo::decode(&bytes, "here", &[4096]), Ok(connect_info));
+        assert_eq!(CudaConnectInfo::decode(&bytes, "here", &[4096]), Ok(connect_info.clone()));
+        let with_slabs = [&bytes[..], &[3, 4, 2, 5, 6]].concat();
+        connect_info.slabs =
+            Some(ExportedSlabs { server: wire::decode(&[3, 4]).unwrap(), sizes: vec![5, 6] });
+        assert_eq!(connect_info.encode().unwrap(), with_slabs);
+        assert_eq!(CudaConnectInfo::decode(&with_slabs, "here", &[4096]), Ok(connect_info));
 
         let cause = |bytes: &[u8], host, sizes| {
             CudaConnectInfo::decode(bytes, host, sizes).unwrap_err().cause()

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::mem::{self, ManuallyDrop};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use super::Device;
 use super::context::Fault;
@@ -12,6 +13,9 @@ use super::waiter::EventWaiter;
 use crate::Result;
 use crate::backend::{Copier, JobId, Task, Wake};
 use crate::layout::Tile;
+
+/// After this long without a job, the next launch is taken to be a slow one.
+const COLD_AFTER: Duration = Duration::from_millis(2);
 
 struct KernelJob {
     id: JobId,
@@ -34,6 +38,8 @@ pub struct DeviceCopier {
     waiter: EventWaiter<()>,
     /// Whether the waiter has the oldest step's event.
     watched: bool,
+    /// When a step last ended, or it last warmed up.
+    used_at: Instant,
 }
 
 impl DeviceCopier {
@@ -48,6 +54,7 @@ impl DeviceCopier {
             so_far: Ok(0),
             failure: None,
             watched: false,
+            used_at: Instant::now(),
         })
     }
 
@@ -92,11 +99,19 @@ impl Copier for DeviceCopier {
         Ok(())
     }
 
+    fn warm_up(&mut self) {
+        if self.launcher.is_idle() && self.used_at.elapsed() > COLD_AFTER {
+            self.used_at = Instant::now();
+            // A failure here is the next job's too, which reports it.
+            let _ = self.device.context.enter().and_then(|_entered| self.launcher.warm_up());
+        }
+    }
+
     fn poll(&mut self, ended: &mut Vec<(JobId, Result<u64>)>) {
         while let Some(outcome) = self.oldest_ended()
             && let Some((flight, last_of)) = self.flights.pop_front()
         {
-            self.watched = false;
+            (self.watched, self.used_at) = (false, Instant::now());
             let part = outcome.and(self.launcher.retire(&flight));
             self.so_far = self.so_far.and_then(|sum| Ok(sum.wrapping_add(part?)));
             if let Some(job) = last_of {

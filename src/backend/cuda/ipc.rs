@@ -1,4 +1,5 @@
-//! Shares regions with peers on this host: by CUDA IPC, or by address inside one process.
+//! Shares regions with peers on this host: by CUDA IPC, as [slabs](super::vmm), or by address
+//! inside one process.
 
 use std::any::Any;
 use std::collections::BTreeMap;
@@ -12,6 +13,7 @@ use cudarc::driver::sys::{self, CUresult};
 
 use super::connect_info::{CudaConnectInfo, ExportedRegion, IpcHandle, check_size};
 use super::context::{Context, Fault, call};
+use super::vmm::{self, MappedSlabs, SlabExport};
 use super::{lock, memory};
 use crate::backend::Mapping;
 use crate::error::{ensure, error, from_os};
@@ -35,6 +37,8 @@ static OFFERS: Mutex<BTreeMap<u64, ExportRecord>> = Mutex::new(BTreeMap::new());
 /// Each open handle's range and users. A context opens a handle once, whoever asks.
 static OPEN: Mutex<BTreeMap<OpenKey, (Range<u64>, usize)>> = Mutex::new(BTreeMap::new());
 
+const NO_HANDLE: IpcHandle = [[0; 32]; 2];
+
 /// The importing GPU, the exporting process and its handle.
 type OpenKey = (u32, u64, IpcHandle);
 
@@ -50,6 +54,7 @@ struct ExportRecord {
 pub struct Export {
     number: u64,
     connect_info: Vec<u8>,
+    slabs: Option<SlabExport>,
 }
 
 impl Export {
@@ -57,10 +62,21 @@ impl Export {
     pub fn connect_info(&self) -> &[u8] {
         &self.connect_info
     }
+
+    /// Whether any region is memory from `cuMemMap`, which wire version 1 cannot share.
+    pub fn has_slabs(&self) -> bool {
+        self.slabs.is_some()
+    }
+
+    /// False once the regions' addresses have other memory behind them than peers have mapped.
+    pub fn is_current(&self) -> bool {
+        self.slabs.as_ref().is_none_or(SlabExport::is_current)
+    }
 }
 
 impl Drop for Export {
     fn drop(&mut self) {
+        self.slabs = None;
         // The owner's destructor is the caller's code, so it runs outside the lock.
         let offer = lock(&OFFERS).remove(&self.number);
         drop(offer);
@@ -75,23 +91,39 @@ pub fn export(
     static EXPORTS: AtomicU64 = AtomicU64::new(0);
     let (_entered, (host, process)) = (context.enter()?, identity()?);
     let number = EXPORTS.fetch_add(1, Ordering::Relaxed);
-    let described = regions.iter().enumerate().map(|(index, &region)| describe(index, region));
-    let described = described.collect::<Result<_>>()?;
-    let connect_info =
-        CudaConnectInfo { host, process, export: number, regions: described }.encode()?;
+    let is_virtual = |&(address, bytes): &(u64, u64)| bytes > 0 && vmm::is_virtual(address);
+    let in_slabs: Vec<_> = regions.iter().copied().filter(is_virtual).collect();
+    let slabs = (!in_slabs.is_empty()).then(|| SlabExport::new(context, &in_slabs)).transpose()?;
+    let described =
+        regions.iter().enumerate().map(|(index, region @ &(address, bytes))| {
+            match slabs.as_ref().filter(|_| is_virtual(region)) {
+                Some(slabs) => {
+                    Ok(ExportedRegion { handle: NO_HANDLE, offset: slabs.offset(address), bytes })
+                }
+                None => describe(index, *region),
+            }
+        });
+    let connect_info = CudaConnectInfo {
+        host,
+        process,
+        export: number,
+        regions: described.collect::<Result<_>>()?,
+        slabs: slabs.as_ref().map(SlabExport::describe),
+    }
+    .encode()?;
     lock(&OFFERS).insert(number, ExportRecord { context, regions: regions.to_vec(), owner });
-    Ok(Export { number, connect_info })
+    Ok(Export { number, connect_info, slabs })
 }
 
 fn describe(index: usize, (address, bytes): (u64, u64)) -> Result<ExportedRegion> {
     if bytes == 0 {
-        return Ok(ExportedRegion { handle: IpcHandle::default(), offset: 0, bytes });
+        return Ok(ExportedRegion { handle: NO_HANDLE, offset: 0, bytes });
     }
     let refused = |fault| {
         error!(
             Unavailable,
-            "CUDA IPC cannot export region {index}; it takes memory from cudaMalloc, but not from \
-             cudaMallocAsync or PyTorch's expandable segments: {fault}"
+            "CUDA IPC cannot export region {index}; it takes memory from cudaMalloc or cuMemMap, but \
+             not from cudaMallocAsync: {fault}"
         )
     };
     let allocation = memory::extent(address).map_err(refused)?;
@@ -127,22 +159,27 @@ pub fn import(
         return Ok(Box::new(borrow(context, connect_info.export, sizes)?));
     }
     let (mut bases, mut held) = (Vec::new(), Vec::new());
+    let slabs = connect_info.slabs.as_ref().map(|it| MappedSlabs::new(context, it)).transpose()?;
     for (index, (region, &size)) in connect_info.regions.iter().zip(sizes).enumerate() {
         if size == 0 {
             bases.push(0);
             continue;
         }
-        let opened =
-            Opened::new(context, connect_info.process, region.handle).map_err(unreachable)?;
-        let base = opened.range.start.saturating_add(region.offset);
-        check_size(index, opened.range.end.saturating_sub(base), size)?;
+        let range = match slabs.as_ref().filter(|_| region.handle == NO_HANDLE) {
+            Some(slabs) => slabs.address..slabs.address + slabs.bytes,
+            None => {
+                let opened = Opened::new(context, connect_info.process, region.handle);
+                held.push_mut(opened.map_err(unreachable)?).range.clone()
+            }
+        };
+        let base = range.start.saturating_add(region.offset);
+        check_size(index, range.end.saturating_sub(base), size)?;
         bases.push(base);
-        held.push(opened);
     }
-    Ok(Box::new(Imported { bases, _held: Box::new(held) }))
+    Ok(Box::new(Imported { bases, _held: Box::new((held, slabs)) }))
 }
 
-fn unreachable(fault: Fault) -> crate::Error {
+pub fn unreachable(fault: Fault) -> crate::Error {
     if fault.is(CUresult::CUDA_ERROR_OUT_OF_MEMORY) {
         return error!(Busy, "cannot map the peer's GPU memory now: {fault}");
     }

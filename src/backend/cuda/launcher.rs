@@ -142,6 +142,15 @@ impl Launcher {
         Some(Flight { slot, ring_mark: self.ring.mark(), task, launched, recorded })
     }
 
+    /// Runs a kernel that does nothing, and is not waited for.
+    pub fn warm_up(&self) -> Result<(), Fault> {
+        let (nowhere, vectors) = (0u64, 0u32);
+        // SAFETY: these are the kernel's arguments, and with no vectors it touches no memory.
+        unsafe {
+            self.run(&self.kernels.upload, (1, 1), [arg(&nowhere), arg(&nowhere), arg(&vectors)])
+        }
+    }
+
     fn record(&mut self, slot: usize) -> Result<(), Fault> {
         // A waiter that has yet to see the slot's last step end must not wait for this one instead.
         if Arc::strong_count(&self.events[slot]) > 1 {
@@ -174,10 +183,11 @@ impl Launcher {
             let shape = self.shape(params.bundles, width);
             match task {
                 Task::Copy => self.run(&kernels.gather, shape, [arg(&params)]),
-                Task::Digest(end) => {
-                    let (end, total, host) =
-                        (step::end_code(end), self.total(), self.checksum(slot));
-                    self.run(&kernels.digest, shape, [arg(&params), arg(&end), arg(&total)])?;
+                Task::Digest(end) | Task::CopyAndDigest(end) => {
+                    let (end, copies) = (step::end_code(end), u32::from(task != Task::Digest(end)));
+                    let (total, host) = (self.total(), self.checksum(slot));
+                    let arguments = [arg(&params), arg(&end), arg(&copies), arg(&total)];
+                    self.run(&kernels.digest, shape, arguments)?;
                     self.run(&kernels.collect, (1, 1), [arg(&total), arg(&host)])
                 }
             }
@@ -227,7 +237,7 @@ impl Launcher {
         flight.launched.map(|()| match flight.task {
             Task::Copy => 0,
             // SAFETY: the slot lies in the pinned memory, and no kernel is writing it.
-            Task::Digest(_) => unsafe {
+            Task::Digest(_) | Task::CopyAndDigest(_) => unsafe {
                 (self.checksum(flight.slot) as *const u64).read_volatile()
             },
         })

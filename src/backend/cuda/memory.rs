@@ -70,20 +70,20 @@ pub fn extent(address: u64) -> Result<Range<u64>, Fault> {
     Ok(base..base + bytes as u64)
 }
 
-/// One of an address's 32-bit attributes.
-fn attribute(address: u64, name: CUpointer_attribute) -> Result<u32, Fault> {
+/// One of an address's attributes, of up to 64 bits.
+pub fn attribute(address: u64, name: CUpointer_attribute) -> Result<u64, Fault> {
     let mut value = 0u64;
     // SAFETY: the output is wide enough, and the address is only looked up.
     unsafe { call!(cuPointerGetAttribute((&raw mut value).cast(), name, address)) }?;
-    Ok(value as u32)
+    Ok(value)
 }
 
 /// The end of the mapping at `address`, if that is the context's own device memory.
 fn end_of_own(context: &Context, address: u64) -> Result<Option<u64>, Fault> {
     use CUpointer_attribute::*;
-    let device = sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u32;
+    let device = sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u64;
     let own = attribute(address, CU_POINTER_ATTRIBUTE_MEMORY_TYPE)? == device
-        && attribute(address, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)? == context.ordinal
+        && attribute(address, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)? == u64::from(context.ordinal)
         && attribute(address, CU_POINTER_ATTRIBUTE_IS_MANAGED)? == 0;
     Ok(if own { Some(extent(address)?.end) } else { None })
 }

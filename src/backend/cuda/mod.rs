@@ -15,6 +15,7 @@ mod step;
 mod stream;
 #[cfg(test)]
 mod tests;
+mod vmm;
 mod waiter;
 
 pub use device::Device;

@@ -1,4 +1,4 @@
-//! Jobs that the driver and its helper thread both take from.
+//! Jobs that the driver and its helper threads all take from.
 #![forbid(unsafe_code)]
 
 use std::collections::VecDeque;
@@ -9,10 +9,11 @@ use crate::sync::{Condvar, Mutex, MutexGuard};
 
 struct Queue<T, R> {
     waiting: VecDeque<(JobId, T)>,
-    /// Jobs that the helper has finished.
+    /// Jobs that the helpers have finished.
     finished: Vec<(JobId, R)>,
     driver_asleep: bool,
-    helper_asleep: bool,
+    /// At least as many as sleep and have not been woken.
+    helpers_asleep: usize,
     closed: bool,
 }
 
@@ -28,7 +29,7 @@ impl<T, R> Backlog<T, R> {
             waiting: VecDeque::new(),
             finished: Vec::new(),
             driver_asleep: false,
-            helper_asleep: false,
+            helpers_asleep: 0,
             closed: false,
         };
         Self { state: Mutex::new(state), filled: Condvar::new(), driver }
@@ -41,8 +42,9 @@ impl<T, R> Backlog<T, R> {
     pub fn push(&self, job: JobId, work: T) {
         let mut state = self.lock();
         state.waiting.push_back((job, work));
-        // The driver is done with a lone job before the helper could wake.
-        let wanted = state.waiting.len() > 1 && std::mem::take(&mut state.helper_asleep);
+        // The driver is done with a lone job before a helper could wake.
+        let wanted = state.waiting.len() > 1 && state.helpers_asleep > 0;
+        state.helpers_asleep -= usize::from(wanted);
         drop(state);
         if wanted {
             self.filled.notify_one();
@@ -58,19 +60,19 @@ impl<T, R> Backlog<T, R> {
         state.finished.drain(..).chain(own).collect()
     }
 
-    /// For the driver: whether it may sleep until the helper wakes it.
+    /// For the driver: whether it may sleep until a helper wakes it.
     pub fn rest(&self) -> bool {
         let mut state = self.lock();
         state.driver_asleep = state.waiting.is_empty() && state.finished.is_empty();
         state.driver_asleep
     }
 
-    /// For the helper: runs jobs until [`close`](Self::close).
+    /// For a helper: runs jobs until [`close`](Self::close).
     pub fn help(&self, run: impl Fn(T) -> R) {
         let mut state = self.lock();
         while !state.closed {
             let Some((job, work)) = state.waiting.pop_front() else {
-                state.helper_asleep = true;
+                state.helpers_asleep += 1;
                 state = self.filled.wait(state).unwrap_or_else(PoisonError::into_inner);
                 continue;
             };
@@ -86,7 +88,7 @@ impl<T, R> Backlog<T, R> {
 
     pub fn close(&self) {
         self.lock().closed = true;
-        self.filled.notify_one();
+        self.filled.notify_all();
     }
 }
 

@@ -22,6 +22,13 @@ pub unsafe fn copy(tile: &Tile) {
         // SAFETY: the caller makes the same promise.
         return unsafe { stream::copy(tile) };
     }
+    // SAFETY: the caller makes the same promise.
+    unsafe { copy_through_cache(tile) }
+}
+
+/// # Safety
+/// As [`copy`].
+unsafe fn copy_through_cache(tile: &Tile) {
     for runs in tile.all_runs() {
         // SAFETY: each run lies inside the tile.
         runs.for_each(|src, dst| unsafe {

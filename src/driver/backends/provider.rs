@@ -70,6 +70,9 @@ pub struct Half {
 /// Maps ctx's regions, given its connect info and layout. It may block.
 pub type Import = Box<dyn FnOnce(&[u8], &Layout) -> Result<Box<dyn Mapping>> + Send>;
 
+/// Fails if what gen has mapped is ctx's pool no more.
+pub type ExportCheck = Box<dyn Fn() -> Result<()> + Send>;
+
 /// Connects to the peer, given its connect info.
 pub type Connect = Box<dyn FnOnce(Vec<u8>) -> Pending<Connected>>;
 
@@ -83,6 +86,8 @@ pub enum Join {
         description: &'static str,
         /// Ctx must not free its pool while gen has it mapped.
         pins_pool: bool,
+        /// Only ctx has one.
+        check: Option<ExportCheck>,
     },
     Carried {
         connect: Connect,

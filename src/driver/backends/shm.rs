@@ -73,6 +73,7 @@ impl Provider for ShmProvider {
             // The kernel keeps a segment for as long as anybody maps it, and checks each read of
             // other memory.
             pins_pool: false,
+            check: None,
         };
         Box::pin(async { Ok(Half { connect_info: connect_info?, join }) })
     }

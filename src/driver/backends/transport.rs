@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use super::mapped::Mappings;
-use super::provider::{Connected, Half, Join, OwnPath, Resources};
+use super::provider::{Connected, ExportCheck, Half, Join, OwnPath, Resources};
 use crate::backend::staging::Arena;
 use crate::backend::{Carrier, Chores, Mapping, Path};
 use crate::error::ensure;
@@ -42,6 +42,8 @@ pub struct Transport {
     pub tile_bytes: u64,
     /// Whether a carrier can reach the pool's own memory.
     pub may_go_direct: bool,
+    /// Ctx's last operation of a flow fails with it, so that no seal follows.
+    pub export_check: Option<ExportCheck>,
 }
 
 impl Transport {
@@ -51,12 +53,14 @@ impl Transport {
         checksums: false,
         tile_bytes: 1,
         may_go_direct: false,
+        export_check: None,
     };
 
     /// Another tile may start while fewer bytes than this are in flight: three large tiles, or
-    /// enough small ones to cover a rendezvous.
+    /// enough small ones to cover a rendezvous or keep the copier's threads busy.
     pub fn window(&self) -> u64 {
-        (2 * self.tile_bytes + 1).max(8 * HOST_CHUNK)
+        let small_tiles = if let TransportKind::Mapped(_) = self.kind { 16 } else { 8 };
+        (2 * self.tile_bytes + 1).max(small_tiles * HOST_CHUNK)
     }
 
     /// The most tiles in flight, however small. Mapped links share one lane, and with few tiles each
@@ -127,9 +131,10 @@ impl Proposal {
     ) -> Result<Attachment> {
         let Self { link, backend, terms: mut ours, join, on_device, chores } = self;
         chunk_bytes(&ours, &theirs)?;
-        let mut unproven = None;
+        let (mut unproven, mut export_check) = (None, None);
         let (kind, tile_bytes, description, pins_pool) = match join {
-            Join::Mapped { import, tile_bytes, description, pins_pool } => {
+            Join::Mapped { import, tile_bytes, description, pins_pool, check } => {
+                export_check = check;
                 let mapping = match source {
                     Some(source) => Some(
                         mappings.map(link, import, theirs.connect_info, source, &chores).await?,
@@ -155,8 +160,14 @@ impl Proposal {
             }
         };
         let (backend, checksums) = (Some(backend), ours.checksums || theirs.checksums);
-        let transport =
-            Transport { backend, kind, checksums, tile_bytes, may_go_direct: !on_device };
+        let transport = Transport {
+            backend,
+            kind,
+            checksums,
+            tile_bytes,
+            may_go_direct: !on_device,
+            export_check,
+        };
         Ok(Attachment { transport, description, pins_pool, unproven })
     }
 }

@@ -21,7 +21,7 @@ pub struct Chunk {
     pub bytes: u64,
     staged: Option<Staged>,
     /// Those that have not begun, in order.
-    steps: [Option<ChunkStep>; 3],
+    steps: [Option<ChunkStep>; 2],
     /// The step that a back end is running.
     pub running: Option<ChunkStep>,
     /// Its flow failed before it had ended.
@@ -57,12 +57,17 @@ impl Chunk {
             tile.source_process = mapping.process();
         }
         let carried = matches!(transport.kind, TransportKind::Carried(..));
-        let digest = transport.checksums.then_some(ChunkStep::Run(Task::Digest(ours)));
         let copies = staged.is_some() || (!carried && side == Side::Gen);
-        let copy = copies.then_some(ChunkStep::Run(Task::Copy));
+        let run = match (copies, transport.checksums) {
+            (true, true) => Some(Task::CopyAndDigest(ours)),
+            (true, false) => Some(Task::Copy),
+            (false, true) => Some(Task::Digest(ours)),
+            (false, false) => None,
+        }
+        .map(ChunkStep::Run);
         let steps = match side {
-            Side::Ctx => [digest, copy, carried.then_some(ChunkStep::Send)],
-            Side::Gen => [carried.then_some(ChunkStep::Receive), copy, digest],
+            Side::Ctx => [run, carried.then_some(ChunkStep::Send)],
+            Side::Gen => [carried.then_some(ChunkStep::Receive), run],
         };
         Ok(Self {
             owner: Some(owner),
@@ -86,7 +91,7 @@ impl Chunk {
     }
 
     pub fn skip_the_rest(&mut self) {
-        self.steps = [None; 3];
+        self.steps = [None; 2];
         self.is_cut_short = true;
     }
 

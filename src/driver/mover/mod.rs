@@ -36,6 +36,8 @@ pub struct MoverShared {
     starved: BTreeSet<u64>,
     /// A tile has ended since the last turn looked.
     tile_ended: bool,
+    /// A flow that will need the copier has opened since the last turn.
+    expects_job: bool,
     /// When this turn's pump began.
     now: Instant,
 }
@@ -54,11 +56,20 @@ pub struct Mover {
 
 impl Mover {
     pub fn new(copier: Box<dyn Copier>) -> Self {
-        let (now, (copying, jobs, reports, starved, tile_ended)) =
+        let (now, (copying, jobs, reports, starved, tile_ended, expects_job)) =
             (Instant::now(), Default::default());
         let schedules = Schedules::new(now);
-        let shared =
-            MoverShared { copier, copying, jobs, reports, schedules, starved, tile_ended, now };
+        let shared = MoverShared {
+            copier,
+            copying,
+            jobs,
+            reports,
+            schedules,
+            starved,
+            tile_ended,
+            expects_job,
+            now,
+        };
         let (active, pings, channels, closed, ended) = Default::default();
         Self { active, pings, channels, closed, shared, ended, staging_retry: now }
     }
@@ -77,6 +88,7 @@ impl Mover {
     }
 
     pub fn open(&mut self, flow: Flow, job: FlowSpec, deadline: Option<Instant>) {
+        self.shared.expects_job |= !flow.link.streamed && !self.is_mapped_by_peer(flow.link.id);
         self.with(flow.link.id, |channel| channel.open(flow, job, deadline));
     }
 
@@ -110,6 +122,10 @@ impl Mover {
     pub fn pump(&mut self, reports: &mut Vec<DriverEvent>, broken: &mut Vec<(u64, Error)>) -> bool {
         self.shared.now = Instant::now();
         self.active.collect_signals();
+        // Only now, so that the ask has been written and ctx wakes at the same time.
+        if std::mem::take(&mut self.shared.expects_job) {
+            self.shared.copier.warm_up();
+        }
         let mut busy = self.collect_copies();
         busy |= self.for_each_active(|channel, shared| {
             channel.pump(shared).unwrap_or_else(|error| {

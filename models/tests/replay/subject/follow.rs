@@ -166,8 +166,7 @@ impl Subject {
         }
         engine.ended += 1;
         if std::mem::take(&mut engine.copying) {
-            let both = self.scenario.checksums && (self.side == Side::Gen || flow.link.streamed);
-            self.copier.end(engine.place, verdict, both && !engine.failed);
+            self.copier.end(engine.place, verdict);
             self.shared.wake_driver();
         }
     }

@@ -123,43 +123,81 @@ template <typename Visit> __device__ void for_each_bundle(const Params &params, 
         visit(locate(params, copies, bundle));
 }
 
-// Moves a bundle in units of T, with DEPTH loads in flight for each thread. Neighbouring threads
-// take neighbouring units of a segment, which is padded to a power of two of them.
-template <typename T> __device__ __forceinline__ void move(const Segment &mine) {
+// A thread's place in a bundle that is cut into units of T. Neighbouring threads take neighbouring
+// units of a segment, which is padded to a power of two of them.
+struct Unit {
+    // The thread that located the segment.
+    u32 owner;
+    // In bytes, from the segment's start.
+    u32 offset;
+    bool inside;
+
+    template <typename T> __device__ __forceinline__ T *at(u64 segment) const {
+        return (T *)(__shfl_sync(ALL, segment, owner) + offset);
+    }
+};
+
+// Shows `visit` DEPTH units at a time, so that each thread has that many loads in flight.
+template <typename T, typename Visit>
+__device__ __forceinline__ void for_each_unit(const Segment &mine, Visit visit) {
     u32 widest = __shfl_sync(ALL, mine.offset ? SEGMENT : mine.bytes, 0);
     u32 shift = 32 - __clz(widest / (u32)sizeof(T) - 1);
     for (u32 first = 0; first < WARP << shift; first += WARP * DEPTH) {
-        T held[DEPTH];
-        bool inside[DEPTH];
-        auto owner = [=](u32 turn) { return (first + turn * WARP + threadIdx.x % WARP) >> shift; };
-        auto unit = [=](u32 turn) {
-            return (first + turn * WARP + threadIdx.x % WARP) & ((1 << shift) - 1);
-        };
+        Unit units[DEPTH];
 #pragma unroll
         for (u32 turn = 0; turn < DEPTH; turn++) {
-            const T *from = (const T *)__shfl_sync(ALL, mine.src, owner(turn));
-            u32 bytes = __shfl_sync(ALL, mine.bytes, owner(turn));
-            inside[turn] = owner(turn) < WARP && unit(turn) * (u32)sizeof(T) < bytes;
-            held[turn] = inside[turn] ? __ldcg(from + unit(turn)) : T{};
+            u32 index = first + turn * WARP + threadIdx.x % WARP, owner = index >> shift;
+            u32 offset = (index & ((1 << shift) - 1)) * (u32)sizeof(T);
+            u32 bytes = __shfl_sync(ALL, mine.bytes, owner);
+            units[turn] = {owner, offset, owner < WARP && offset < bytes};
         }
-#pragma unroll
-        for (u32 turn = 0; turn < DEPTH; turn++) {
-            T *to = (T *)__shfl_sync(ALL, mine.dst, owner(turn));
-            if (inside[turn]) __stcg(to + unit(turn), held[turn]);
-        }
+        visit(units);
     }
+}
+
+template <typename T> __device__ __forceinline__ void load(T *held, const Unit *units, u64 segment) {
+#pragma unroll
+    for (u32 turn = 0; turn < DEPTH; turn++) {
+        const T *from = units[turn].at<T>(segment);
+        held[turn] = units[turn].inside ? __ldcg(from) : T{};
+    }
+}
+
+template <typename T> __device__ __forceinline__ void store(T *held, const Unit *units, u64 segment) {
+#pragma unroll
+    for (u32 turn = 0; turn < DEPTH; turn++) {
+        T *to = units[turn].at<T>(segment);
+        if (units[turn].inside) __stcg(to, held[turn]);
+    }
+}
+
+template <typename T> __device__ __forceinline__ void move(const Segment &mine) {
+    for_each_unit<T>(mine, [&](const Unit *units) {
+        T held[DEPTH];
+        load(held, units, mine.src);
+        store(held, units, mine.dst);
+    });
+}
+
+__device__ __forceinline__ bool is_aligned(const Segment &mine, u32 bytes) {
+    return __all_sync(ALL, ((u32)mine.src | (u32)mine.dst | mine.bytes) % bytes == 0);
+}
+
+__device__ __forceinline__ void move_narrow(const Segment &mine) {
+    if (is_aligned(mine, 4)) move<u32>(mine);
+    else move<unsigned char>(mine);
 }
 
 extern "C" __global__ void __launch_bounds__(1024) gather(const __grid_constant__ Params params) {
     for_each_bundle(params, [](const Segment &mine) {
-        u32 bits = (u32)mine.src | (u32)mine.dst | mine.bytes;
-        if (__all_sync(ALL, bits % 16 == 0)) move<uint4>(mine);
-        else if (__all_sync(ALL, bits % 4 == 0)) move<u32>(mine);
-        else move<unsigned char>(mine);
+        if (is_aligned(mine, 16)) move<uint4>(mine);
+        else move_narrow(mine);
     });
 }
 
 // The checksum is that of backend/digest.rs.
+constexpr u64 GOLDEN = 0x9E3779B97F4A7C15ull;
+
 __device__ u64 mix(u64 value) {
     value = (value ^ value >> 32) * 0xD6E8FEB86659FD93ull;
     return value ^ value >> 32;
@@ -173,26 +211,60 @@ __device__ u64 little_endian(u64 address, u32 bytes) {
     return word;
 }
 
-// Adds one end's checksum to `*total`.
-extern "C" __global__ void __launch_bounds__(1024)
-    digest(const __grid_constant__ Params params, u32 end, u64 *total) {
-    static_assert(SEGMENT == 8 * WARP, "a thread takes one word of each segment");
-    u32 at = threadIdx.x % WARP * 8;
+// A thread's share of an aligned bundle's checksum. `salt` is that of its segment's first word.
+__device__ __forceinline__ u64 sum_wide(const Segment &mine, u64 salt, u32 end, bool copies) {
     u64 sum = 0;
-    for_each_bundle(params, [&](const Segment &mine) {
-        constexpr u64 GOLDEN = 0x9E3779B97F4A7C15ull;
-        u64 salt = mix((u64)mine.number << 48 | (u64)mine.head << 24 | mine.position);
-        salt += mine.offset / 8 * GOLDEN;
-#pragma unroll 1
-        for (u32 owner = 0; owner < WARP; owner++) {
-            u64 address = __shfl_sync(ALL, end == SRC ? mine.src : mine.dst, owner);
-            u64 word_salt = __shfl_sync(ALL, salt, owner) + (at / 8 + 1) * GOLDEN;
-            u32 bytes = __shfl_sync(ALL, mine.bytes, owner);
-            if (at < bytes) sum += mix(little_endian(address + at, bytes - at) ^ word_salt);
+    for_each_unit<ulonglong2>(mine, [&](const Unit *units) {
+        ulonglong2 held[DEPTH];
+        if (copies || end == SRC) load(held, units, mine.src);
+        if (copies) store(held, units, mine.dst);
+        // After a copy this comes from the cache.
+        if (end == DST) load(held, units, mine.dst);
+#pragma unroll
+        for (u32 turn = 0; turn < DEPTH; turn++) {
+            u64 first = __shfl_sync(ALL, salt, units[turn].owner) + units[turn].offset / 8 * GOLDEN;
+            if (units[turn].inside)
+                sum += mix(held[turn].x ^ first) + mix(held[turn].y ^ (first + GOLDEN));
         }
     });
+    return sum;
+}
+
+__device__ __forceinline__ u64 sum_narrow(const Segment &mine, u64 salt, u32 end, bool copies) {
+    static_assert(SEGMENT == 8 * WARP, "a thread takes one word of each segment");
+    if (copies) move_narrow(mine);
+    // The words that a thread sums are not those that it wrote.
+    __syncwarp();
+    u32 at = threadIdx.x % WARP * 8;
+    u64 sum = 0;
+#pragma unroll 1
+    for (u32 owner = 0; owner < WARP; owner++) {
+        u64 address = __shfl_sync(ALL, end == SRC ? mine.src : mine.dst, owner);
+        u64 word_salt = __shfl_sync(ALL, salt, owner) + at / 8 * GOLDEN;
+        u32 bytes = __shfl_sync(ALL, mine.bytes, owner);
+        if (at < bytes) sum += mix(little_endian(address + at, bytes - at) ^ word_salt);
+    }
+    return sum;
+}
+
+// Adds one end's checksum to `*total`, and copies the tile on the way if `copies` is set.
+extern "C" __global__ void __launch_bounds__(1024)
+    digest(const __grid_constant__ Params params, u32 end, u32 copies, u64 *total) {
+    u64 sum = 0;
+    for_each_bundle(params, [&](const Segment &mine) {
+        u64 salt = mix((u64)mine.number << 48 | (u64)mine.head << 24 | mine.position);
+        salt += (mine.offset / 8 + 1) * GOLDEN;
+        if (is_aligned(mine, 16)) sum += sum_wide(mine, salt, end, copies);
+        else sum += sum_narrow(mine, salt, end, copies);
+    });
+    // Every block adds to one address, so each does that once.
+    __shared__ u64 of_warps[WARP];
     for (u32 apart = WARP / 2; apart > 0; apart /= 2) sum += __shfl_down_sync(ALL, sum, apart);
-    if (at == 0) atomicAdd(total, sum);
+    if (threadIdx.x % WARP == 0) of_warps[threadIdx.x / WARP] = sum;
+    __syncthreads();
+    if (threadIdx.x > 0) return;
+    for (u32 warp = 1; warp < blockDim.x / WARP; warp++) sum += of_warps[warp];
+    atomicAdd(total, sum);
 }
 
 // Hands a checksum to the host, and clears it for the next.

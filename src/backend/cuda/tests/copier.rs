@@ -36,6 +36,13 @@ fn check(driver: &mut CopierLoop, case: &Case, [src, dst]: [u64; 2], name: &str)
     assert!(read(dst, case.arena_bytes) == expected.after, "{name} has wrong bytes");
     for end in [End::Src, End::Dst] {
         assert_eq!(driver.run(Task::Digest(end), &tile), expected.checksum, "{name} at {end:?}");
+        write(dst, &expected.dst);
+        let both = driver.run(Task::CopyAndDigest(end), &tile);
+        assert_eq!(both, expected.checksum, "{name} copied and summed at {end:?}");
+        assert!(
+            read(dst, case.arena_bytes) == expected.after,
+            "{name} has wrong bytes when summed"
+        );
     }
 }
 

@@ -1,7 +1,5 @@
 //! Ranges, and their export to this process and to another.
 
-use cudarc::driver::sys;
-
 use super::tiles::contiguous;
 use super::*;
 use crate::backend::cuda::connect_info::CudaConnectInfo;
@@ -89,38 +87,4 @@ fn only_device_memory_is_in_range() {
         assert_eq!(device.check_range(address, bytes).unwrap_err().cause(), Cause::InvalidInput);
     }
     assert_eq!(device.allocate(u64::MAX).unwrap_err().cause(), Cause::Backend);
-}
-
-/// Reserves three pages and maps two, as PyTorch's expandable segments do. They are never freed.
-fn two_mapped_pages(page: usize) -> u64 {
-    let _entered = gpu().context.enter().unwrap();
-    // SAFETY: zeros are valid in both structs, and each call uses what the earlier ones made.
-    unsafe {
-        let mut kind = std::mem::zeroed::<sys::CUmemAllocationProp>();
-        kind.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
-        kind.location.type_ = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;
-        let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-        let (access, mut base) = (sys::CUmemAccessDesc { location: kind.location, flags }, 0);
-        call!(cuMemAddressReserve(&mut base, 3 * page, 0, 0, 0)).unwrap();
-        for address in [base, base + page as u64] {
-            let mut memory = 0;
-            call!(cuMemCreate(&mut memory, page, &kind, 0)).unwrap();
-            call!(cuMemMap(address, page, 0, memory, 0)).unwrap();
-            call!(cuMemSetAccess(address, page, &access, 1)).unwrap();
-        }
-        base
-    }
-}
-
-#[test]
-#[ignore = "needs a GPU"]
-fn virtual_memory_is_in_range_but_cannot_be_exported() {
-    let base = two_mapped_pages(2 * MIB as usize);
-    gpu().check_range(base + 1, 4 * MIB - 1).unwrap();
-    assert_eq!(gpu().check_range(base + 1, 4 * MIB).unwrap_err().cause(), Cause::InvalidInput);
-    let error = gpu().export(&[(base, 4 * MIB)], Arc::new(())).unwrap_err();
-    assert!(
-        error.cause() == Cause::Unavailable && error.detail().contains("expandable"),
-        "{error}"
-    );
 }

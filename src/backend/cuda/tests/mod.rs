@@ -4,6 +4,7 @@ mod copier;
 mod memory;
 mod readiness;
 mod tiles;
+mod vmm;
 
 use std::process::Command;
 use std::sync::{Arc, mpsc};

@@ -44,7 +44,7 @@ pub struct Channel {
     outgoing: VecDeque<JobId>,
     events: Vec<CarrierEvent>,
     closed: Option<Error>,
-    /// Why ctx's process could not be read. A new link will choose its back end afresh.
+    /// Why gen cannot read ctx's pool any more. A new link will choose its back end afresh.
     unreadable: Option<Error>,
 }
 
@@ -266,7 +266,11 @@ impl Channel {
             FlowAction::Nothing if flow.is_over() => drop(self.flows.remove(&key)),
             FlowAction::Nothing => {}
             FlowAction::Tile(tile) => flow.next_tile = Some(tile),
-            FlowAction::Ended { index, result, last } => {
+            FlowAction::Ended { index, mut result, last } => {
+                let check = self.transport.export_check.as_ref().filter(|_| last && result.is_ok());
+                if let Some(Err(error)) = check.map(|check| check()) {
+                    (self.unreadable, result) = (Some(error.clone()), Err(error));
+                }
                 let (whole, bytes) = (last && result.is_ok(), flow.bytes);
                 if let Some(backend) = self.transport.backend.filter(|_| whole && bytes > 0) {
                     shared.reports.push(DriverEvent::Moved(
