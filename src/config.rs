@@ -6,7 +6,7 @@ use std::time::Duration;
 use ipnet::IpNet;
 
 use crate::error::{ensure, error, from_os, printable};
-use crate::limits::MAX_MODEL_BYTES;
+use crate::limits::{MAX_MODEL_BYTES, MAX_TCP_SOCKETS};
 use crate::{Backend, Cause, Result, Secret};
 
 /// Longer waits are cut to this, which keeps instants from overflowing.
@@ -73,8 +73,11 @@ pub struct Config {
     /// Compare checksums of ctx's pool and gen's. On if either side of a link sets it.
     pub checksums: bool,
     /// The most scratch memory for packing chunks, host and device together. At least 64 MiB;
-    /// default 256 MiB.
+    /// default 384 MiB.
     pub staging_bytes: u64,
+    /// How many sockets, each with a thread, carry a `tcp` link's large chunks: 1 to 16. If both
+    /// sides set it, the smaller counts. Default `None`: 4 if either pool is on a device, else 1.
+    pub tcp_sockets: Option<u32>,
     /// The share of the GPU's multiprocessors that copies may use, in (0, 1]. Default 1.
     pub gpu_share: f32,
     /// The most open requests, sends and receives together. Default 65,536.
@@ -110,7 +113,8 @@ impl Default for Config {
             agreement_timeout: Duration::from_secs(60),
             spin: Duration::from_micros(if spare_cores { 1000 } else { 100 }),
             checksums: false,
-            staging_bytes: 256 << 20,
+            staging_bytes: 384 << 20,
+            tcp_sockets: None,
             gpu_share: 1.0,
             max_requests: 1 << 16,
             max_unclaimed_asks: 1 << 14,
@@ -154,6 +158,10 @@ impl Config {
             "staging_bytes is {staging}, not 64 MiB to 1 TiB"
         );
         ensure!(share > 0.0 && share <= 1.0, InvalidInput, "gpu_share is {share}, not in (0, 1]");
+        if let Some(count) = self.tcp_sockets {
+            let allowed = (1..=MAX_TCP_SOCKETS).contains(&count);
+            ensure!(allowed, InvalidInput, "tcp_sockets is {count}, not 1 to {MAX_TCP_SOCKETS}");
+        }
         if let Some(bytes) = self.model.as_ref().map(String::len) {
             let allowed = (1..=MAX_MODEL_BYTES).contains(&bytes);
             ensure!(allowed, InvalidInput, "model has {bytes} bytes, not 1 to {MAX_MODEL_BYTES}");

@@ -38,3 +38,6 @@ pub const MAX_BACKLOG_BYTES: usize = 128 << 20;
 /// Ended sends that ctx remembers. A ticket issued further back than this is stale, unless its
 /// send or an ask with it is already open.
 pub const TICKET_HISTORY: usize = 1 << 16;
+
+/// The most data sockets of one `tcp` link.
+pub const MAX_TCP_SOCKETS: u32 = 16;

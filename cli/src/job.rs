@@ -90,6 +90,9 @@ pub struct TransportArgs {
     /// Have the library compare checksums of the two pools
     #[arg(long)]
     checksums: bool,
+    /// How many sockets carry a tcp link's large chunks [default: 4 with a pool on the GPU, else 1]
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..=16), value_name = "N")]
+    tcp_sockets: Option<u32>,
     /// The longest wait for a request, and for other ranks to start
     #[arg(long, default_value = "60", value_parser = parse_seconds, value_name = "SECONDS")]
     timeout: Duration,
@@ -156,6 +159,7 @@ pub struct Job {
     pub backend: String,
     pub memory: MemoryKind,
     pub checksums: bool,
+    pub tcp_sockets: Option<u32>,
     pub timeout: Duration,
     pub seed: u64,
     pub gpu_share: f32,
@@ -165,7 +169,7 @@ pub struct Job {
 
 impl Job {
     pub fn new(workload: Workload, args: TransportArgs) -> Result<Self> {
-        let TransportArgs { backend, memory, checksums, timeout, seed } = args;
+        let TransportArgs { backend, memory, checksums, tcp_sockets, timeout, seed } = args;
         let implied = if backend == "cuda" { MemoryKind::Cuda } else { MemoryKind::Host };
         let memory = memory.unwrap_or(implied);
         let fits = memory == implied || !["cuda", "shm"].contains(&backend.as_str());
@@ -176,6 +180,7 @@ impl Job {
             backend,
             memory,
             checksums,
+            tcp_sockets,
             timeout,
             seed,
             gpu_share: 1.0,
@@ -232,6 +237,7 @@ impl Job {
         let mut config = Config::default();
         config.backends = self.backend.parse().map_or(Backend::ALL.to_vec(), |only| vec![only]);
         config.checksums = self.checksums;
+        config.tcp_sockets = self.tcp_sockets;
         config.kv_transfer_timeout = self.timeout;
         config.agreement_timeout = self.timeout;
         config.gpu_share = self.gpu_share;

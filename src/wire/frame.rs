@@ -107,6 +107,18 @@ pub enum Frame {
     },
     /// Gen asks for test bytes over the back end last accepted. Since version 2.
     Prove,
+    /// A chunk whose bytes come over the data sockets. This and the next two are since version 2.
+    SlicedChunk {
+        label: Label,
+        bytes: u64,
+    },
+    /// On a data socket: gen says which one it is, of which link. Ctx says the same to take it.
+    Join {
+        token: u64,
+        index: u32,
+    },
+    /// Whether gen has joined all its data sockets, or has given up.
+    Joined(bool),
 }
 
 impl Frame {

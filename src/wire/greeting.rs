@@ -46,6 +46,8 @@ pub enum Purpose {
     Link,
     /// A rank to rank 0 of its team.
     Team,
+    /// Gen to ctx, for one of a link's data sockets.
+    Data,
 }
 
 impl Purpose {
@@ -54,6 +56,7 @@ impl Purpose {
         match self {
             Self::Link => 1..=VERSION,
             Self::Team => VERSION..=VERSION,
+            Self::Data => 2..=VERSION,
         }
     }
 }
@@ -111,6 +114,11 @@ impl Greeting {
         *self.versions.end()
     }
 
+    /// A listener knows it once it has heard Hello.
+    pub fn purpose(&self) -> Purpose {
+        self.purpose
+    }
+
     pub fn is_complete(&self) -> bool {
         matches!(self.awaited, GreetingFrame::Nothing)
     }
@@ -119,6 +127,10 @@ impl Greeting {
     pub fn hear(&mut self, frame: Frame) -> Result<Option<Frame>> {
         let (awaited, reply) = match (self.awaited, &frame) {
             (GreetingFrame::Hello, &Frame::Hello { magic: MAGIC, oldest, newest, purpose, .. }) => {
+                // Data sockets come to their link's port.
+                if (self.purpose, purpose) == (Purpose::Link, Purpose::Data) {
+                    (self.purpose, self.versions) = (purpose, purpose.versions());
+                }
                 let (first, last) = self.versions.clone().into_inner();
                 // The highest that both speak (R32).
                 let version = newest.min(last);

@@ -1,14 +1,9 @@
 //! The plain copies that a receive is measured against.
 
-use std::io::{Read, Write};
-use std::net::{TcpListener, TcpStream};
-
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use kvferry::{Buffer, Layout, Memory, Region, Shard, Side};
 
-use super::Lap;
 use super::memory::Raw;
-use super::rank::timed;
 use super::shuffle::{Origins, Paged};
 use crate::cache::Cache;
 use crate::image::{Grid, Table};
@@ -17,69 +12,39 @@ use crate::job::{Axes, Job, MemoryKind, RankId};
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
     DeviceCopy,
-    Socket,
+    /// As many as a link has.
+    Sockets(u32),
     Fragments,
 }
 
 impl Kind {
     pub fn of(job: &Job) -> Self {
         match job.memory {
+            MemoryKind::Cuda if job.backend == "tcp" => Self::Sockets(job.tcp_sockets.unwrap_or(4)),
+            MemoryKind::Host if job.backend == "tcp" => Self::Sockets(job.tcp_sockets.unwrap_or(1)),
             MemoryKind::Cuda => Self::DeviceCopy,
-            MemoryKind::Host if job.backend == "tcp" => Self::Socket,
             MemoryKind::Host => Self::Fragments,
         }
     }
 
-    pub fn describe(self) -> &'static str {
+    pub fn describe(self) -> String {
         match self {
-            Self::DeviceCopy => "a contiguous device copy",
-            Self::Socket => "a plain socket stream",
-            Self::Fragments => "a one-thread copy of the same fragments",
+            Self::DeviceCopy => "a contiguous device copy".into(),
+            Self::Sockets(1) => "a plain socket stream".into(),
+            Self::Sockets(count) => format!("{count} plain socket streams"),
+            Self::Fragments => "a one-thread copy of the same fragments".into(),
         }
     }
 }
 
 /// The host memory that a rank's ceiling needs.
 pub fn scratch_bytes(job: &Job, cache: &Cache, rank_id: RankId) -> Result<u64> {
-    if rank_id.side == Side::Ctx || Kind::of(job) != Kind::Fragments {
-        return Ok(0);
-    }
-    Ok(slabs(job, cache, &job.layout(cache, rank_id)?)?.1 as u64)
-}
-
-/// A loopback connection, whose sending end has a thread of its own during a copy.
-pub struct Stream {
-    sender: TcpStream,
-    receiver: TcpStream,
-}
-
-impl Stream {
-    pub fn open(job: &Job) -> Result<Self> {
-        let listener = TcpListener::bind("127.0.0.1:0")?;
-        let receiver = TcpStream::connect(listener.local_addr()?)?;
-        let sender = listener.accept()?.0;
-        for socket in [&sender, &receiver] {
-            socket.set_nodelay(true)?;
-            socket.set_read_timeout(Some(job.timeout))?;
-            socket.set_write_timeout(Some(job.timeout))?;
+    match (rank_id.side, Kind::of(job), job.memory) {
+        (Side::Gen, Kind::Fragments, _) => {
+            Ok(slabs(job, cache, &job.layout(cache, rank_id)?)?.1 as u64)
         }
-        Ok(Self { sender, receiver })
-    }
-
-    /// Asks for the pool's first `bytes` with one byte, and receives them into the rest of it.
-    pub fn copy(&self, pool: &mut [u8], bytes: usize, at: std::time::Duration) -> Result<Lap> {
-        let ((source, destination), mut sender, mut receiver) =
-            (pool.split_at_mut(bytes), &self.sender, &self.receiver);
-        std::thread::scope(|scope| {
-            let sending = scope
-                .spawn(move || sender.read_exact(&mut [0]).and_then(|()| sender.write_all(source)));
-            let (lap, ()) = timed(at, || {
-                receiver.write_all(&[0])?;
-                Ok(receiver.read_exact(&mut destination[..bytes])?)
-            })?;
-            sending.join().map_err(|_| anyhow!("the stream's sender panicked"))??;
-            Ok(lap)
-        })
+        (Side::Gen, Kind::Sockets(_), MemoryKind::Cuda) => job.pool_bytes(cache, rank_id),
+        _ => Ok(0),
     }
 }
 

@@ -5,6 +5,7 @@ mod fragments;
 mod memory;
 pub mod rank;
 mod shuffle;
+mod streams;
 
 use std::time::Duration;
 

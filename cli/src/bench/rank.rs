@@ -7,12 +7,13 @@ use kvferry::{
     Buffer, Layout, Pool, ReceiveRequest, SendRequest, Sending, Side, Ticket, Transceiver,
 };
 
-use super::ceiling::{Kind, Replica, Stream};
+use super::ceiling::{Kind, Replica};
 use super::memory::{Raw, device_of, heap_pool};
 use super::shuffle::{self, Origins, Paged};
+use super::streams::Streams;
 use super::{Lap, Schedule, now};
 use crate::cache::Cache;
-use crate::image::{Grid, Table};
+use crate::image::{Grid, POISON, Table};
 use crate::job::Job;
 use crate::ranks::{Exchange, Rank};
 
@@ -95,7 +96,12 @@ fn receive(rank: &mut Rank, cache: &Cache, pool: &Pool, schedule: Schedule) -> R
     let kind = Kind::of(&job);
     let replica =
         (kind == Kind::Fragments).then(|| Replica::new(&job, cache, layout)).transpose()?;
-    let stream = (kind == Kind::Socket).then(|| Stream::open(&job)).transpose()?;
+    let streams = match kind {
+        Kind::Sockets(count) => Some(Streams::open(count, job.timeout)?),
+        Kind::DeviceCopy | Kind::Fragments => None,
+    };
+    // Sockets cannot reach a pool on the GPU, so they get host memory in its place.
+    let mut stand_in = Vec::new();
     let transceiver = rank.join(pool)?;
     // SAFETY: only this thread opens receives, and it leaves `raw` alone until they return.
     let mut raw = unsafe { Raw::new(pool, device.as_ref()) };
@@ -126,6 +132,9 @@ fn receive(rank: &mut Rank, cache: &Cache, pool: &Pool, schedule: Schedule) -> R
         let bytes = exchanges.iter().map(|exchange| exchange.bytes as usize).sum();
         let plan = replica.as_ref().map(|it| it.plan(layout, &tables, &origins)).transpose()?;
         raw.poison()?;
+        if streams.is_some() && device.is_some() {
+            stand_in.resize(2 * bytes, POISON);
+        }
         rank.reply(exchanges)?;
         let at = rank.hear()?;
         let lap = if let Some((replica, plan)) = replica.as_ref().zip(plan) {
@@ -138,8 +147,8 @@ fn receive(rank: &mut Rank, cache: &Cache, pool: &Pool, schedule: Schedule) -> R
                 expected.check(&raw, &mut scratch).context("the ceiling's copy")?;
             }
             lap
-        } else if let Some(stream) = &stream {
-            stream.copy(raw.host(), bytes, at)?
+        } else if let Some(streams) = &streams {
+            streams.copy(if device.is_some() { &mut stand_in } else { raw.host() }, bytes, at)?
         } else {
             if lead_in {
                 raw.copy_within_device(1)?;

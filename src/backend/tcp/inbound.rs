@@ -23,6 +23,8 @@ enum Incoming {
     #[default]
     Frames,
     Unaccepted(u64),
+    /// As that, but the body comes over data sockets.
+    Sliced(u64),
     Chunk(JobId, Cursor),
     Skipped(u64),
 }
@@ -38,6 +40,11 @@ pub struct Inbound {
     /// The largest frame after the greeting.
     pub frame_limit: usize,
     takes_chunks: bool,
+    /// Gen has confirmed its data sockets.
+    pub takes_slices: bool,
+    /// Ctx has yet to hear whether gen has its data sockets, and then what it heard.
+    pub awaits_joined: bool,
+    pub joined: Option<bool>,
     readable: bool,
     ended: bool,
     pub events: Vec<CarrierEvent>,
@@ -54,7 +61,7 @@ impl Inbound {
     }
 
     pub fn paused(&self) -> bool {
-        matches!(self.next, Incoming::Unaccepted(_))
+        matches!(self.next, Incoming::Unaccepted(_) | Incoming::Sliced(_))
     }
 
     pub fn read(&mut self, socket: &TcpStream) -> Result<bool> {
@@ -105,9 +112,19 @@ impl Inbound {
             return Ok(None);
         };
         self.taken += used;
-        let Frame::Chunk { label, bytes } = frame else { return Ok(Some(frame)) };
+        let (label, bytes, next) = match frame {
+            Frame::Chunk { label, bytes } => (label, bytes, Incoming::Unaccepted(bytes)),
+            Frame::SlicedChunk { label, bytes } if self.takes_slices => {
+                (label, bytes, Incoming::Sliced(bytes))
+            }
+            Frame::Joined(joined) if self.awaits_joined => {
+                (self.awaits_joined, self.joined) = (false, Some(joined));
+                return self.frame();
+            }
+            frame => return Ok(Some(frame)),
+        };
         ensure!(self.takes_chunks, Protocol, "a chunk on a link that carries none");
-        self.next = Incoming::Unaccepted(bytes);
+        self.next = next;
         self.events.push(CarrierEvent::Arrived { label, bytes });
         Ok(None)
     }
@@ -121,6 +138,13 @@ impl Inbound {
         } else {
             self.events.push(dropped(job));
         }
+    }
+
+    /// Passes the header of a chunk that comes in slices, and returns the chunk's size.
+    pub fn take_sliced(&mut self) -> Option<u64> {
+        let Incoming::Sliced(bytes) = self.next else { return None };
+        self.next = Incoming::Frames;
+        Some(bytes)
     }
 
     pub fn skip(&mut self) {
@@ -150,7 +174,7 @@ impl Inbound {
     fn feed_chunk(&mut self) {
         let buffered = self.buffer.len() - self.taken;
         let whole = match &mut self.next {
-            Incoming::Frames | Incoming::Unaccepted(_) => false,
+            Incoming::Frames | Incoming::Unaccepted(_) | Incoming::Sliced(_) => false,
             Incoming::Skipped(left) => {
                 let step = (*left).min(buffered as u64);
                 self.taken += step as usize;

@@ -1,6 +1,7 @@
 //! A link's socket. It carries the link's frames, and under the `tcp` back end its chunks too.
 
 mod cursor;
+pub mod data;
 mod inbound;
 mod outbound;
 
@@ -21,6 +22,9 @@ use crate::wire::Frame;
 /// Below this, packing beats the kernel's cost for each piece.
 const DIRECT_FROM: u64 = 2048;
 
+/// Below this, a chunk is not worth waking the threads of data sockets for.
+const SLICED_FROM: u64 = 1 << 20;
+
 struct SocketState {
     socket: Socket<TcpStream>,
     inbound: Inbound,
@@ -39,6 +43,11 @@ impl Connection {
     pub fn new(socket: Socket<TcpStream>) -> Self {
         let (inbound, outbound) = Default::default();
         Self(Rc::new(RefCell::new(SocketState { socket, inbound, outbound })))
+    }
+
+    /// The socket itself, unless a carrier shares it.
+    pub fn into_socket(self) -> Option<Socket<TcpStream>> {
+        Rc::into_inner(self.0).map(|state| state.into_inner().socket)
     }
 
     /// Takes note of what the poller has seen.

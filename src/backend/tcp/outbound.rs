@@ -7,7 +7,7 @@ use std::os::fd::AsRawFd;
 use mio::net::TcpStream;
 
 use super::cursor::{Cursor, iovec, transferred};
-use super::dropped;
+use super::{SLICED_FROM, dropped};
 use crate::backend::{CarrierEvent, JobId, Label, Pieces};
 use crate::limits::MAX_BACKLOG_BYTES;
 use crate::wire::{self, Frame};
@@ -35,6 +35,10 @@ pub struct Outbound {
     /// Bytes have gone since this was last cleared.
     pub progress: bool,
     chunks: VecDeque<(JobId, Label, Pieces)>,
+    /// Large chunks go over data sockets.
+    pub slices: bool,
+    /// Such chunks, once their headers have had their turn.
+    pub announced: Vec<(JobId, (u64, usize))>,
     writable: bool,
     /// The wire version, once the greeting has ended.
     pub version: Option<u16>,
@@ -111,8 +115,17 @@ impl Outbound {
         if self.unencoded.is_empty()
             && let Some((job, label, pieces)) = self.chunks.pop_front()
         {
-            let header = Frame::Chunk { label, bytes: pieces.bytes() as u64 };
-            self.body = Some((job, Cursor::new(pieces)));
+            let bytes = pieces.bytes() as u64;
+            let header = match pieces.runs[..] {
+                [run] if self.slices && bytes >= SLICED_FROM => {
+                    self.announced.push((job, run));
+                    Frame::SlicedChunk { label, bytes }
+                }
+                _ => {
+                    self.body = Some((job, Cursor::new(pieces)));
+                    Frame::Chunk { label, bytes }
+                }
+            };
             wire::append_frame(&header, &mut self.head).map_err(io::Error::other)?;
         }
         Ok(())

@@ -10,9 +10,13 @@ use mio::Registry;
 
 use crate::backend::staging::Arena;
 use crate::backend::tcp::Connection;
+use crate::backend::tcp::data::Lobby;
 use crate::backend::{Backend, Carrier, Chores, Mapping, Path, Pending};
 use crate::error::error;
 use crate::{Config, Layout, Pool, Result, Side};
+
+/// The most pinned host memory that one side of a device pool stages in.
+const MOST_PINNED: u64 = 64 << 20;
 
 /// One back end on one rank. What may block goes to its [chores](Resources::chores), and a want of
 /// descriptors or memory is `busy`.
@@ -95,6 +99,8 @@ pub struct Connected {
     pub carrier: Box<dyn Carrier>,
     pub staging: Rc<Arena>,
     pub own_path: Option<OwnPath>,
+    /// A preference for chunks that both ends have learnt from each other's connect info, or 0.
+    pub preferred_chunk: u32,
 }
 
 /// A carrier's way to the peer, where that is not the link's socket and can be proved.
@@ -114,6 +120,7 @@ pub struct Resources {
     pub loopback_only: bool,
     pub registry: Registry,
     pub driver: Waker,
+    pub lobby: Lobby,
     /// A queue for each, so that one that waits for a device holds up no other.
     chores: BTreeMap<Backend, Chores>,
     /// By side, and whether on the device. So neither side can starve the other.
@@ -158,8 +165,8 @@ impl Resources {
     ) -> Self {
         let (pool, config) = (pool.clone(), config.clone());
         let chores = Backend::ALL.iter().map(|&it| (it, Chores::default())).collect();
-        let (arenas, allocating) = Default::default();
-        Self { pool, config, loopback_only, registry, driver, chores, arenas, allocating }
+        let (lobby, arenas, allocating) = Default::default();
+        Self { pool, config, loopback_only, registry, driver, lobby, chores, arenas, allocating }
     }
 
     pub fn chores(&self, backend: Backend) -> &Chores {
@@ -169,10 +176,12 @@ impl Resources {
     /// The size of one side's staging memory of a kind.
     pub fn staging_bytes(&self, on_device: bool) -> u64 {
         let share = self.config.staging_bytes / 2;
+        // In whole MiB, so that chunks of a quarter each are aligned and fill it.
+        let pinned = MOST_PINNED.min(share / 3) >> 20 << 20;
         match self.pool.device() {
             None => share,
-            Some(_) if on_device => share / 8 * 7,
-            Some(_) => share / 8,
+            Some(_) if on_device => share - pinned,
+            Some(_) => pinned,
         }
     }
 

@@ -142,8 +142,9 @@ impl Proposal {
                 (TransportKind::Mapped(mapping), tile_bytes, description.into(), pins_pool)
             }
             Join::Carried { connect, .. } => {
-                let Connected { carrier, staging, own_path } =
+                let Connected { carrier, staging, own_path, preferred_chunk } =
                     connect(theirs.connect_info.clone()).await?;
+                ours.preferred_chunk = ours.preferred_chunk.max(preferred_chunk);
                 // Only now is it known where each end stages. Ctx's terms take in both limits.
                 ours.largest_chunk = largest_chunk(staging.bytes());
                 if let Some(OwnPath { path, connect_info, peer_chunk }) = own_path {

@@ -79,7 +79,7 @@ async fn connect(
     // SAFETY: the resources keep their staging memory, and outlive the provider.
     chores.ask(move || unsafe { ucx.register(address, bytes, on_device) }).await?;
     let own_path = path.map(|path| OwnPath { path: Box::new(path), connect_info, peer_chunk });
-    Ok(Connected { carrier: Box::new(carrier), staging, own_path })
+    Ok(Connected { carrier: Box::new(carrier), staging, own_path, preferred_chunk: 0 })
 }
 
 impl Provider for UcxProvider {

@@ -2,6 +2,7 @@
 //! outputs.
 
 mod accept;
+mod join;
 mod linger;
 mod peer;
 mod resolve;
@@ -339,6 +340,9 @@ impl Links {
                 {
                     let left = Duration::from_millis(millis.into());
                     self.mover.limit(id, attempt, Instant::now() + left);
+                }
+                HandshakeEvent::Frame(Frame::Join { token, index }) if peer.is_data_socket() => {
+                    self.join(id, token, index)?;
                 }
                 event => self.step(LinkInput::Handshake(id, event)),
             }

@@ -13,7 +13,7 @@ use crate::error::ensure;
 use crate::layout::Pairing;
 use crate::proto::link::{Binding, HandshakeEvent, LinkId, TICKS_PER_TIMEOUT};
 use crate::shared::DriverEvent;
-use crate::wire::{self, Frame, Greeting};
+use crate::wire::{self, Frame, Greeting, Purpose};
 use crate::{Backend, LinkStatus, Pool, Result, Side};
 
 /// How many peer timeouts a link's whole set-up may take. Starting a back end can be slow.
@@ -64,6 +64,10 @@ impl Peer {
         self.side == Side::Ctx && !self.setup.is_bound()
     }
 
+    pub fn is_data_socket(&self) -> bool {
+        self.greeting.as_ref().is_some_and(|it| it.purpose() == Purpose::Data)
+    }
+
     /// Ctx's frames answer gen's, so it takes no more while its answers pile up. Gen always reads,
     /// or each could wait for the other.
     fn holds_back(&self) -> bool {
@@ -86,11 +90,18 @@ impl Peer {
     pub fn next_event(&mut self) -> Result<Option<HandshakeEvent>> {
         while let Some(frame) = self.connection.frame()? {
             match (&mut self.greeting, frame) {
+                // Only a data socket keeps a greeting that is complete. It stays half open.
+                (Some(greeting), frame) if greeting.is_complete() => {
+                    return match frame {
+                        Frame::Join { .. } => Ok(Some(HandshakeEvent::Frame(frame))),
+                        _ => Err(frame.out_of_turn("Join")),
+                    };
+                }
                 (Some(greeting), frame) => {
                     if let Some(reply) = greeting.hear(frame)? {
                         self.connection.queue(&reply)?;
                     }
-                    if greeting.is_complete() {
+                    if greeting.is_complete() && greeting.purpose() == Purpose::Link {
                         let version = greeting.version();
                         self.connection.trust(version);
                         (self.greeting, self.version) = (None, version);
