@@ -95,6 +95,9 @@ fn frames() -> Vec<(&'static str, Frame)> {
         ("Unused", Frame::Unused),
         ("Deadline", Frame::Deadline { attempt, millis: 2000 }),
         ("Prove", Frame::Prove),
+        ("SlicedChunk", Frame::SlicedChunk { label: Label { attempt, index: 1 }, bytes: 1 << 20 }),
+        ("Join", Frame::Join { token: 42, index: 3 }),
+        ("Joined", Frame::Joined(true)),
     ]
 }
 
@@ -126,6 +129,7 @@ fn every_frame_of_version_1_has_the_bytes_of_its_example() {
     let changed = ["Directory", "Bind", "Ask", "Decline", "Offer", "Sealed"];
     let lacking = ["Confirm", "Hold", "Release", "Offer, later", "Model"];
     let lacking = [&lacking[..], &["Vacate", "InUse", "Unused", "Deadline", "Prove"]].concat();
+    let lacking = [&lacking[..], &["SlicedChunk", "Join", "Joined"]].concat();
     let framed = |body: Vec<u8>| [vec![body.len() as u8, 0, 0, 0], body].concat();
     for (name, mut frame) in frames() {
         let mut stream = Vec::new();

@@ -216,12 +216,12 @@ impl Dice<'_> {
     }
 
     pub fn frame(&mut self) -> Option<Frame> {
-        Some(match self.within(0..=19) {
+        Some(match self.within(0..=21) {
             0 => Frame::Hello {
                 magic: if self.rarely() { self.any() } else { *b"KVFY" },
                 oldest: self.number(1..=2) as u16,
                 newest: self.number(1..=2) as u16,
-                purpose: self.pick(&[Purpose::Link, Purpose::Team]),
+                purpose: self.pick(&[Purpose::Link, Purpose::Team, Purpose::Data]),
                 nonce: self.any(),
             },
             1 => Frame::Bye(self.error()),
@@ -254,6 +254,12 @@ impl Dice<'_> {
             },
             17 => Frame::Gather(self.list(0..=3, |dice| dice.list(0..=3, Self::any))),
             18 => Frame::Model(self.text()),
+            19 => Frame::SlicedChunk {
+                label: Label { attempt: self.attempt(), index: self.wide(0..=9) },
+                bytes: self.wide(0..=9),
+            },
+            20 if self.any() => Frame::Join { token: self.any(), index: self.number(0..=3) },
+            20 => Frame::Joined(self.any()),
             _ => {
                 let deadline = Frame::Deadline { attempt: self.attempt(), millis: self.any() };
                 self.pick(&[Frame::Vacate, Frame::InUse, Frame::Unused, deadline, Frame::Prove])

@@ -37,7 +37,9 @@ class Config:
         agreement_timeout: How long one all-gather waits for the team's other ranks. Default 60.
         spin: How long a thread polls before it sleeps. Default 0.001 with 8 cores, else 1e-4.
         checksums: Compare checksums of ctx's pool and gen's.
-        staging_bytes: The most scratch memory. At least 64 MiB; default 256 MiB.
+        staging_bytes: The most scratch memory. At least 64 MiB; default 384 MiB.
+        tcp_sockets: How many sockets carry a `tcp` link's large chunks, 1 to 16. If both sides
+            set it, the smaller counts. Default 4 if either pool is on a device, else 1.
         gpu_share: The share of the GPU's multiprocessors that copies may use. Default 1.
         max_requests: The most open requests. Default 65,536.
         max_unclaimed_asks: The most asks from one peer that wait for sends. Default 16,384.
@@ -65,6 +67,7 @@ class Config:
     spin: float | None = None
     checksums: bool | None = None
     staging_bytes: int | None = None
+    tcp_sockets: int | None = None
     gpu_share: float | None = None
     max_requests: int | None = None
     max_unclaimed_asks: int | None = None

@@ -120,6 +120,7 @@ pub fn config(from: &Object<'_>) -> Result<Config> {
     copy_seconds!(peer_timeout idle_timeout drain_timeout agreement_timeout spin max_hold_time);
     config.advertise = field(from, "advertise")?;
     config.model = field(from, "model")?;
+    config.tcp_sockets = field(from, "tcp_sockets")?;
     config.allowed_peers = field(from, "allowed_peers")?;
     config.secret = field::<Option<PyBackedBytes>>(from, "secret")?.map(Secret::new).transpose()?;
     if let Some(names) = field::<Option<Vec<String>>>(from, "backends")? {

@@ -149,6 +149,7 @@ def test_a_refused_send_names_its_fault_and_holds_nothing(ctx, changes, error, w
         {"peer_timeout": -1},
         {"max_peers": -1},
         {"gpu_share": 2},
+        {"tcp_sockets": 17},
         {"secret": b"x"},
         {"backends": []},
         {"advertise": "0.0.0.0"},

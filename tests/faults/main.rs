@@ -22,6 +22,7 @@ mod aborts;
 mod authentication;
 mod cancellation;
 mod checksums;
+mod data_sockets;
 mod dialling;
 mod forks;
 mod holds;

@@ -38,7 +38,8 @@ fn shm_is_set_against_a_copy_of_the_fragments() {
 
 #[test]
 fn tcp_is_set_against_a_socket() {
-    workloads("tcp", "host", "socket");
+    workloads("tcp", "host", "a plain socket");
+    bench("--fragment 4099 --total 5MiB --tcp-sockets 3", "tcp", 1279 * 4099, "3 plain socket");
 }
 
 #[test]
@@ -51,4 +52,10 @@ fn ucx_is_set_against_a_copy_of_the_fragments() {
 #[ignore = "needs a GPU"]
 fn gpu_is_set_against_a_device_copy() {
     workloads("cuda", "cuda", "device copy");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_over_tcp_is_set_against_four_sockets() {
+    bench("--fragment 32KiB --total 64MiB --memory cuda", "tcp", 64 << 20, "4 plain socket");
 }

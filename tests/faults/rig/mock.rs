@@ -72,7 +72,7 @@ impl Mock {
         }
     }
 
-    fn greet(&mut self, mut greeting: Greeting) -> Result<()> {
+    pub fn greet(&mut self, mut greeting: Greeting) -> Result<()> {
         while !greeting.is_complete() {
             greeting.hear(self.hear())?.into_iter().for_each(|reply| self.say(reply));
         }

@@ -1,5 +1,6 @@
 //! A relay in front of a ctx rank that holds, cuts, slows or corrupts what passes.
 
+use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpStream};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
@@ -19,6 +20,13 @@ struct Rules {
     closed: bool,
     sockets: Vec<TcpStream>,
     seen: Vec<Frame>,
+    edit: Option<fn(&mut Frame)>,
+    /// The bytes that data sockets have carried, by index.
+    sliced: BTreeMap<u32, usize>,
+    /// Data socket 0 stops once it has carried this many.
+    stall_at: Option<usize>,
+    /// Gen's connection for the last data socket 0.
+    first_data_socket: Option<TcpStream>,
 }
 
 #[derive(Default)]
@@ -39,7 +47,8 @@ impl Shared {
 
     fn relay(&self, mut from: &TcpStream, mut to: &TcpStream) -> io::Result<()> {
         loop {
-            let frame = read_frame(&mut from)?;
+            let mut frame = read_frame(&mut from)?;
+            self.rules().edit.inspect(|edit| edit(&mut frame));
             let mut bytes = framed(&frame);
             let mut before_the_trap = 0;
             if let Frame::Chunk { bytes: size, .. } = frame {
@@ -54,7 +63,31 @@ impl Shared {
             to.write_all(&bytes[..before_the_trap])?;
             self.pass(&frame);
             to.write_all(&bytes[before_the_trap..])?;
+            // Ctx's echo is the second Join, and slices follow it.
+            if let Frame::Join { index, .. } = frame
+                && self.rules().seen.iter().filter(|&it| *it == frame).count() == 2
+            {
+                return self.relay_slices(index, from, to);
+            }
         }
+    }
+
+    fn relay_slices(&self, index: u32, mut from: &TcpStream, mut to: &TcpStream) -> io::Result<()> {
+        if index == 0 {
+            self.rules().first_data_socket = Some(to.try_clone()?);
+        }
+        let mut buffer = vec![0; 64 << 10];
+        while let count @ 1.. = from.read(&mut buffer)? {
+            let mut rules = self.rules();
+            buffer[0] ^= u8::from(std::mem::take(&mut rules.corrupt));
+            *rules.sliced.entry(index).or_default() += count;
+            rules.held += 1;
+            let stalled =
+                |it: &mut Rules| index == 0 && it.stall_at.is_some_and(|at| it.sliced[&0] > at);
+            self.1.wait_while(rules, stalled).unwrap().held -= 1;
+            to.write_all(&buffer[..count])?;
+        }
+        Ok(())
     }
 
     fn join(self: &Arc<Self>, near: TcpStream, far: TcpStream) {
@@ -109,6 +142,7 @@ impl Proxy {
 
     pub fn release(&self) {
         self.shared.rules().trap = None;
+        self.shared.rules().stall_at = None;
         self.shared.1.notify_all();
     }
 
@@ -116,6 +150,27 @@ impl Proxy {
     pub fn cut(&self) {
         self.shared.rules().sockets.drain(..).for_each(|it| drop(it.shutdown(Shutdown::Both)));
         self.release();
+    }
+
+    /// Holds the bytes of data socket 0 after about this many more. They count as a held frame.
+    pub fn stall_a_data_socket(&self, after: usize) {
+        let mut rules = self.shared.rules();
+        rules.stall_at = Some(rules.sliced.get(&0).unwrap_or(&0) + after);
+    }
+
+    /// Ends gen's connection for data socket 0.
+    pub fn cut_a_data_socket(&self) {
+        self.shared.rules().first_data_socket.take().unwrap().shutdown(Shutdown::Both).unwrap();
+    }
+
+    /// The bytes that the data sockets have carried, by index.
+    pub fn sliced(&self) -> Vec<usize> {
+        self.shared.rules().sliced.values().copied().collect()
+    }
+
+    /// Changes each frame before it is seen.
+    pub fn edit(&self, edit: fn(&mut Frame)) {
+        self.shared.rules().edit = Some(edit);
     }
 
     /// Flips one bit of the next chunk.

@@ -146,7 +146,7 @@ impl Shared {
 
 fn lost(why: io::Error) -> Error {
     match why.kind() {
-        // Ctx sends a chunk's slices with its header, so they are overdue (R44).
+        // Ctx sends a chunk's slices with its header, so they are overdue (R51).
         ErrorKind::WouldBlock => error!(PeerLost, "a data socket was silent for a peer timeout"),
         ErrorKind::UnexpectedEof => error!(PeerLost, "the peer closed a data socket"),
         _ => error!(PeerLost, "a data socket broke: {why}"),
