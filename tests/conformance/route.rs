@@ -10,13 +10,14 @@ pub struct Route {
     ctx: Storage,
     decode: Storage,
     checksums: bool,
+    tcp_sockets: Option<u32>,
 }
 
 impl Route {
     /// A ctx team that leaves the choice of checksums to gen.
     pub fn ctx(self, model: &Geometry) -> Spec {
         let spec = Spec::new(model).over(self.backend).storage(self.ctx);
-        spec.with(|config| config.staging_bytes = 64 << 20)
+        spec.with(|it| (it.staging_bytes, it.tcp_sockets) = (64 << 20, self.tcp_sockets))
     }
 
     pub fn decode(self, model: &Geometry) -> Spec {
@@ -103,7 +104,7 @@ macro_rules! all {
 
 /// Declares a module of tests for each route, with the cases to run without checksums and with.
 macro_rules! routes {
-    ($($attributes:tt $name:ident: $backend:ident, $ctx:ident to $decode:ident, $plain:ident, $checked:ident;)*) => {
+    ($($attributes:tt $name:ident: $backend:ident $(* $sockets:literal)?, $ctx:ident to $decode:ident, $plain:ident, $checked:ident;)*) => {
         $(mod $name {
             use crate::route::{Backend, Route, Storage};
 
@@ -112,6 +113,7 @@ macro_rules! routes {
                 ctx: Storage::$ctx,
                 decode: Storage::$decode,
                 checksums: false,
+                tcp_sockets: [$(Some($sockets),)? None][0],
             };
             $plain!($attributes);
 
@@ -127,6 +129,7 @@ routes! {
     [] tcp: Tcp, Host to Host, all, all;
     [] shm: Shm, Host to Host, all, all;
     [] tcp_engine_memory: Tcp, Engine to Engine, all, essential;
+    [] tcp_data_sockets: Tcp * 4, Host to Engine, essential, essential;
     [] shm_into_engine_memory: Shm, Host to Engine, all, essential;
     [] shm_from_engine_memory: Shm, Engine to Engine, all, essential;
     [ignore = "needs UCX"] ucx: Ucx, Host to Engine, all, all;

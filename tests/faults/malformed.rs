@@ -96,7 +96,8 @@ fn answered(backend: Backend, script: impl FnOnce(&mut Mock, Attempt)) -> Error 
     let (decode, (listener, address)) = (small(backend).start(), listener());
     let segment = shm::Segment::create(decode[0].pool().regions()[0].bytes()).unwrap();
     let receive = decode[0].receive(&Ticket::new(&address, 1), FEW);
-    let connect_info = wire::encode(&vec![segment.locator()]).unwrap();
+    let locators = wire::encode(&vec![segment.locator()]).unwrap();
+    let connect_info = if backend == Backend::Shm { locators } else { Vec::new() };
     let mut ctx = Mock::as_ctx(&listener, &decode[0], connect_info);
     let attempt = ctx.hear_ask();
     script(&mut ctx, attempt);

@@ -27,16 +27,17 @@ pub struct InstanceSpec {
     /// Never killed or restarted, so that whatever it leaks adds up. Its idle links expire.
     pub lasting: bool,
     checksums: bool,
+    tcp_sockets: Option<u32>,
 }
 
 const fn instance(side: Side, tp: u32, pp: u32, block_tokens: u32) -> InstanceSpec {
     let (token_major, lasting, checksums) = (false, false, false);
-    InstanceSpec { side, tp, pp, block_tokens, token_major, lasting, checksums }
+    InstanceSpec { side, tp, pp, block_tokens, token_major, lasting, checksums, tcp_sockets: None }
 }
 
 pub const INSTANCES: [InstanceSpec; 6] = [
     InstanceSpec { lasting: true, ..instance(Side::Ctx, 2, 1, 16) },
-    instance(Side::Ctx, 1, 1, 64),
+    InstanceSpec { tcp_sockets: Some(2), ..instance(Side::Ctx, 1, 1, 64) },
     InstanceSpec { token_major: true, ..instance(Side::Ctx, 1, 2, 32) },
     InstanceSpec { lasting: true, token_major: true, ..instance(Side::Gen, 1, 2, 24) },
     instance(Side::Gen, 1, 1, 64),
@@ -182,6 +183,7 @@ impl RankSpec {
         }
         config.drain_timeout = timing.deadline;
         config.checksums = self.instance().checksums;
+        config.tcp_sockets = self.instance().tcp_sockets;
         config.staging_bytes = 64 << 20;
         // The ranks outnumber the cores.
         config.spin = Duration::ZERO;

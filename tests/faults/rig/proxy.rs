@@ -45,7 +45,7 @@ impl Shared {
         self.1.wait_while(rules, trapped).unwrap().held -= 1;
     }
 
-    fn relay(&self, mut from: &TcpStream, mut to: &TcpStream) -> io::Result<()> {
+    fn relay(&self, mut from: &TcpStream, mut to: &TcpStream, from_ctx: bool) -> io::Result<()> {
         loop {
             let mut frame = read_frame(&mut from)?;
             self.rules().edit.inspect(|edit| edit(&mut frame));
@@ -63,9 +63,8 @@ impl Shared {
             to.write_all(&bytes[..before_the_trap])?;
             self.pass(&frame);
             to.write_all(&bytes[before_the_trap..])?;
-            // Ctx's echo is the second Join, and slices follow it.
             if let Frame::Join { index, .. } = frame
-                && self.rules().seen.iter().filter(|&it| *it == frame).count() == 2
+                && from_ctx
             {
                 return self.relay_slices(index, from, to);
             }
@@ -91,13 +90,13 @@ impl Shared {
     }
 
     fn join(self: &Arc<Self>, near: TcpStream, far: TcpStream) {
-        for (from, to) in [(&near, &far), (&far, &near)] {
+        for (from, to, from_ctx) in [(&near, &far, false), (&far, &near, true)] {
             to.set_nodelay(true).unwrap();
             self.rules().sockets.push(from.try_clone().unwrap());
             let (shared, from, to) =
                 (self.clone(), from.try_clone().unwrap(), to.try_clone().unwrap());
             thread::spawn(move || {
-                let _ = shared.relay(&from, &to);
+                let _ = shared.relay(&from, &to, from_ctx);
                 // The end of the stream travels like a frame, so a partition holds it too.
                 shared.pass(&Frame::Pong);
                 let _ = to.shutdown(Shutdown::Write);
