@@ -206,7 +206,14 @@ impl Dice<'_> {
     }
 
     pub fn terms(&mut self) -> Terms {
-        let (connect_info, checksums) = (self.list(0..=9, Self::any), self.any());
+        // Random bytes would seldom get a `tcp` link bound.
+        let connect_info = if self.any() {
+            let wish = self.any::<bool>().then(|| self.number(1..=4));
+            wire::encode(&(wish, self.any::<bool>(), self.wide(0..=9))).unwrap()
+        } else {
+            self.list(0..=9, Self::any)
+        };
+        let checksums = self.any();
         Terms { connect_info, checksums, preferred_chunk: self.any(), largest_chunk: self.any() }
     }
 

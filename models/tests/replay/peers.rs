@@ -177,7 +177,9 @@ impl Peers {
             {
                 socket.send(&Frame::Reject(Error::new(Cause::Unavailable, "not this one")), &[]);
             }
-            socket.send(&Frame::Accept(self.terms(contents.connect_info(ctx))), &[]);
+            let streamed = self.scenario.link(link).streamed;
+            let connect_info = if streamed { Vec::new() } else { contents.connect_info(ctx) };
+            socket.send(&Frame::Accept(self.terms(connect_info)), &[]);
             assert!(matches!(socket.set_up_frame(), Frame::Commit { .. }));
             self.add(link, socket);
         }
