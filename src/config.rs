@@ -68,7 +68,7 @@ pub struct Config {
     /// How long one all-gather may wait for the team's other ranks. Default 60 s.
     pub agreement_timeout: Duration,
     /// How long a thread keeps polling after its last work before it sleeps, which saves a wake-up
-    /// at each step of a request. Default 1 ms with 8 cores or more, and 0.1 ms with fewer.
+    /// at each step of a request. Default 2 ms with 8 cores or more, and 0.1 ms with fewer.
     pub spin: Duration,
     /// Compare checksums of ctx's pool and gen's. On if either side of a link sets it.
     pub checksums: bool,
@@ -111,7 +111,7 @@ impl Default for Config {
             idle_timeout: Duration::from_secs(600),
             drain_timeout: Duration::from_secs(5),
             agreement_timeout: Duration::from_secs(60),
-            spin: Duration::from_micros(if spare_cores { 1000 } else { 100 }),
+            spin: Duration::from_micros(if spare_cores { 2000 } else { 100 }),
             checksums: false,
             staging_bytes: 384 << 20,
             tcp_sockets: None,

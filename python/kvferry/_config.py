@@ -35,7 +35,7 @@ class Config:
         drain_timeout: How long a failed request waits for its own copies to stop before its
             blocks go to quarantine. Default 5.
         agreement_timeout: How long one all-gather waits for the team's other ranks. Default 60.
-        spin: How long a thread polls before it sleeps. Default 0.001 with 8 cores, else 1e-4.
+        spin: How long a thread polls before it sleeps. Default 0.002 with 8 cores, else 1e-4.
         checksums: Compare checksums of ctx's pool and gen's.
         staging_bytes: The most scratch memory. At least 64 MiB; default 384 MiB.
         tcp_sockets: How many sockets carry a `tcp` link's large chunks, 1 to 16. If both sides

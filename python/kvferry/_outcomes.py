@@ -33,6 +33,9 @@ class Aux:
     opaque: bytes = b""
 
 
+_NO_AUX = Aux()
+
+
 @dataclass(frozen=True)
 class Shipment:
     """The bytes that a request exchanged with one rank of the other side, and what moved them."""
@@ -110,7 +113,8 @@ def build_outcome(row: Row) -> Sent | Received | Error:
     shipments = tuple([Shipment(*shipment) for shipment in moved])
     if aux is None:
         return Sent(id, shipments, duration=duration)
-    return Received(id, Aux(tuple(aux[0]), tuple(aux[1]), aux[2]), shipments, duration=duration)
+    values = Aux(tuple(aux[0]), tuple(aux[1]), aux[2]) if any(aux) else _NO_AUX
+    return Received(id, values, shipments, duration=duration)
 
 
 def build_report(rows: list[Row]) -> Report[Any]:

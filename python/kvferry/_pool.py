@@ -141,9 +141,10 @@ class Pool:
         if isinstance(stream, int):
             return device, stream
         if stream is None:
-            if torch is None:
+            if torch is None or not torch.cuda.is_initialized():
                 return device, 0
-            stream = torch.cuda.current_stream(device)
+            # As in Triton: after a pause, a `Stream` object takes 60 µs to make.
+            return device, torch._C._cuda_getCurrentRawStream(device)
         if (other := getattr(stream, "device_index", device)) != device:
             raise _invalid(f"the stream is on GPU {other}, and the pool on GPU {device}")
         return device, stream.cuda_stream
