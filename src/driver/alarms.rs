@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use foldhash::HashMap;
 
-use crate::proto::{Attempt, Timer};
+use crate::proto::{Attempt, AttemptMap, Timer};
 
 /// The queue may have this many cleared alarms, and one more for each that is set.
 const SLACK: usize = 1024;
@@ -20,39 +20,57 @@ pub enum Alarm {
 
 #[derive(Debug, Default)]
 pub struct Alarms {
-    by_name: HashMap<Alarm, Instant>,
+    /// Every request has a deadline, and few have any other alarm.
+    deadlines: AttemptMap<Instant>,
+    others: HashMap<Alarm, Instant>,
     /// Nearly every alarm is cleared before it is due, so those are swept out in bulk.
     queue: BinaryHeap<Reverse<(Instant, Alarm)>>,
 }
 
 impl Alarms {
     pub fn set(&mut self, alarm: Alarm, at: Instant) {
-        self.by_name.insert(alarm, at);
+        match alarm {
+            Alarm::Core(Timer::Deadline(attempt)) => self.deadlines.insert(attempt, at),
+            _ => drop(self.others.insert(alarm, at)),
+        }
         self.queue.push(Reverse((at, alarm)));
-        if self.queue.len() > SLACK + 2 * self.by_name.len() {
+        if self.queue.len() > SLACK + 2 * self.len() {
             self.queue.clear();
-            self.queue.extend(self.by_name.iter().map(|(&alarm, &at)| Reverse((at, alarm))));
+            let deadlines =
+                self.deadlines.iter().map(|(it, &at)| (at, Alarm::Core(Timer::Deadline(it))));
+            let others = self.others.iter().map(|(&alarm, &at)| (at, alarm));
+            self.queue.extend(deadlines.chain(others).map(Reverse));
         }
     }
 
+    fn len(&self) -> usize {
+        self.deadlines.len() + self.others.len()
+    }
+
     pub fn get(&self, alarm: Alarm) -> Option<Instant> {
-        self.by_name.get(&alarm).copied()
+        match alarm {
+            Alarm::Core(Timer::Deadline(attempt)) => self.deadlines.get(&attempt).copied(),
+            _ => self.others.get(&alarm).copied(),
+        }
     }
 
     pub fn clear(&mut self, alarm: Alarm) {
-        self.by_name.remove(&alarm);
+        match alarm {
+            Alarm::Core(Timer::Deadline(attempt)) => self.deadlines.remove(&attempt),
+            _ => self.others.remove(&alarm),
+        };
     }
 
     #[cfg(feature = "internals")]
     pub fn hasten(&mut self, alarm: Alarm) {
-        if self.by_name.contains_key(&alarm) {
+        if self.get(alarm).is_some() {
             self.set(alarm, Instant::now());
         }
     }
 
     /// No alarm is due before this.
     pub fn next(&self) -> Option<Instant> {
-        self.queue.peek().filter(|_| !self.by_name.is_empty()).map(|first| first.0.0)
+        self.queue.peek().filter(|_| self.len() > 0).map(|first| first.0.0)
     }
 
     pub fn pop_due(&mut self, now: Instant) -> Option<Alarm> {

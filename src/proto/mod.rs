@@ -13,6 +13,7 @@
 //! In comments, R and a number cite a rule of PROTOCOL.md.
 #![forbid(unsafe_code)]
 
+mod attempt_map;
 mod busy;
 mod closing;
 mod endpoint;
@@ -35,6 +36,7 @@ mod ticket;
 mod updates;
 mod vote;
 
+pub use attempt_map::AttemptMap;
 pub use endpoint::{Call, Endpoint};
 pub use io::{
     CtxTeam, Direction, Effect, Finished, Flow, FlowDeadline, FlowSpec, Input, Operation, Output,

@@ -10,7 +10,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::io::Outputs;
-use super::{Attempt, Output, RequestId, RequestResult, Side};
+use super::{Attempt, AttemptMap, Output, RequestId, RequestResult, Side};
 
 /// Releases that wait for a poll. A caller who never polls loses the oldest.
 const MAX_RELEASES: usize = 1 << 16;
@@ -71,7 +71,7 @@ struct PollQueue {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Outcomes<R> {
-    records: BTreeMap<Attempt, Record<R>>,
+    records: AttemptMap<Record<R>>,
     /// By side.
     queues: [PollQueue; 2],
     /// Detached requests keep their ids until they are reported, since reports go by id.
@@ -257,7 +257,7 @@ impl<R> Outcomes<R> {
         let result = Some(result);
         let record =
             Record { side, id, detached: true, has_handle, result, lease, in_quarantine, reported };
-        self.records.entry(attempt).or_insert(record).reported = false;
+        self.records.get_or_insert(attempt, record).reported = false;
         self.reserved.entry((side, id)).or_insert(attempt);
         self.queues[side as usize].due.insert(attempt);
     }

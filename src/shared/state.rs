@@ -21,8 +21,8 @@ use super::{DriverCommand, DriverEvent, InFlight, Shared};
 use crate::limits::TICKET_HISTORY;
 use crate::observe::{LinkStatus, Metrics};
 use crate::proto::{
-    Attempt, Core, CoreConfig, Endpoint, FlowDeadline, Input, Output, RankId, RequestId, Ticket,
-    Timer,
+    Attempt, AttemptMap, Core, CoreConfig, Endpoint, FlowDeadline, Input, Output, RankId,
+    RequestId, Ticket, Timer,
 };
 use crate::{Cause, Config, Error, Result, Side};
 
@@ -31,7 +31,7 @@ pub struct SharedState {
     /// What the core has put out. Empty between calls.
     outputs: Vec<Output<InFlight>>,
     /// An entry for each request that the core has not forgotten.
-    tracking: HashMap<Attempt, Tracking>,
+    tracking: AttemptMap<Tracking>,
     /// For each of this rank's holds, its ticket's id and where its handle looks for an error.
     holds: HashMap<Attempt, (RequestId, Arc<OnceLock<Error>>)>,
     gates: HashMap<Attempt, Gate>,
@@ -70,7 +70,7 @@ impl SharedState {
         Self {
             endpoint,
             outputs: Vec::new(),
-            tracking: HashMap::default(),
+            tracking: AttemptMap::default(),
             holds: HashMap::default(),
             gates: HashMap::default(),
             call_bounds: BTreeMap::new(),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::connections::Connections;
 use super::{LinkId, LinkOutputs};
-use crate::proto::Attempt;
+use crate::proto::{Attempt, AttemptMap};
 
 /// The remaining links of a team that has lost one. They get no new request.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -16,8 +16,10 @@ struct Retired {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) struct Users {
-    /// Each attempt's teams, numbered from 0. A receive has several if its ticket names several.
-    needs: BTreeMap<(Attempt, usize), Arc<str>>,
+    /// Each attempt's team number 0.
+    first: AttemptMap<Arc<str>>,
+    /// Its teams from number 1 on, if it is a receive whose ticket names several.
+    others: BTreeMap<(Attempt, usize), Arc<str>>,
     /// How many users each team has, if any.
     counts: BTreeMap<Arc<str>, usize>,
     retired: Vec<Retired>,
@@ -25,7 +27,7 @@ pub(super) struct Users {
 
 impl Users {
     pub fn is_empty(&self) -> bool {
-        self.needs.is_empty()
+        self.first.is_empty() && self.others.is_empty()
     }
 
     pub fn need(&self, team: &str) -> bool {
@@ -33,20 +35,32 @@ impl Users {
     }
 
     pub fn add(&mut self, attempt: Attempt, team: &Arc<str>) {
-        let earlier = (0..).take_while(|&it| self.needs.contains_key(&(attempt, it))).count();
-        self.needs.insert((attempt, earlier), team.clone());
-        *self.counts.entry(team.clone()).or_default() += 1;
+        let count = self.counts.entry(team.clone());
+        // Users share one copy of the name, which stays in the cache.
+        let team = count.key().clone();
+        *count.or_default() += 1;
+        if self.first.get(&attempt).is_none() {
+            self.first.insert(attempt, team);
+        } else {
+            let earlier = (1..).take_while(|&it| self.others.contains_key(&(attempt, it))).count();
+            self.others.insert((attempt, 1 + earlier), team);
+        }
     }
 
-    /// Takes an ended attempt's team of this number, if it had so many.
-    pub fn take_team(&mut self, attempt: Attempt, number: usize) -> Option<Arc<str>> {
-        let team = self.needs.remove(&(attempt, number))?;
+    /// Takes an ended attempt's team of this number, if it had so many. Also says whether the
+    /// team has users left.
+    pub fn take_team(&mut self, attempt: Attempt, number: usize) -> Option<(Arc<str>, bool)> {
+        let team = match number {
+            0 => self.first.remove(&attempt),
+            _ => self.others.remove(&(attempt, number)),
+        }?;
         let count = self.counts.get_mut(&team)?;
         *count -= 1;
-        if *count == 0 {
+        let is_needed = *count > 0;
+        if !is_needed {
             self.counts.remove(&team);
         }
-        Some(team)
+        Some((team, is_needed))
     }
 
     /// Closes the retired links whose last user this attempt was.
@@ -63,7 +77,8 @@ impl Users {
 
     /// Keeps a team's links open until its present users have ended (R39).
     pub fn retire(&mut self, team: &str, links: Vec<LinkId>) {
-        let users = self.needs.iter().filter(|(_, it)| ***it == *team).map(|(key, _)| key.0);
+        let needs = self.first.iter().chain(self.others.iter().map(|(key, it)| (key.0, it)));
+        let users = needs.filter(|(_, it)| ***it == *team).map(|(attempt, _)| attempt);
         self.retired.push(Retired { links, users: users.collect() });
     }
 }

@@ -10,7 +10,8 @@ use crate::proto::io::{Outputs, violation};
 use crate::proto::receive::decline;
 use crate::proto::session::Phase;
 use crate::proto::{
-    Attempt, CtxTeam, Effect, Link, Output, ReceiveName, RequestId, Ticket, Timer, ToCtx, ToGen,
+    Attempt, AttemptMap, CtxTeam, Effect, Link, Output, ReceiveName, RequestId, Side, Ticket,
+    Timer, ToCtx, ToGen,
 };
 use crate::{Cause, Error, Origin};
 
@@ -34,9 +35,11 @@ struct OpenReceive {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) struct Tickets {
     holds: BTreeMap<(RequestId, Attempt), OwnHold>,
-    receives: BTreeMap<(RequestId, Attempt), OpenReceive>,
-    /// The ticket id of each entry above.
+    /// The ticket id of each hold.
     ids: BTreeMap<Attempt, RequestId>,
+    receives: AttemptMap<OpenReceive>,
+    /// The receives whose id is not their ticket's. The session table finds the others.
+    renamed: BTreeSet<(RequestId, Attempt)>,
 }
 
 fn entries_of(id: RequestId) -> RangeInclusive<(RequestId, Attempt)> {
@@ -50,17 +53,18 @@ impl Tickets {
 
     #[cfg(any(test, feature = "internals"))]
     pub fn rows(&self) -> usize {
-        self.holds.len() + self.receives.len() + self.ids.len()
+        self.holds.len() + self.receives.len() + self.ids.len() + self.renamed.len()
     }
 
     pub fn is_hold(&self, attempt: Attempt) -> bool {
-        !self.holds.is_empty() && self.key(attempt).is_some_and(|key| self.holds.contains_key(&key))
+        self.ids.contains_key(&attempt)
     }
 
-    pub fn open_receive(&mut self, attempt: Attempt, ticket: Ticket) {
-        self.ids.insert(attempt, ticket.id);
-        self.receives
-            .insert((ticket.id, attempt), OpenReceive { ticket, declines: BTreeSet::new() });
+    pub fn open_receive(&mut self, attempt: Attempt, id: RequestId, ticket: Ticket) {
+        if id != ticket.id {
+            self.renamed.insert((ticket.id, attempt));
+        }
+        self.receives.insert(attempt, OpenReceive { ticket, declines: BTreeSet::new() });
     }
 
     fn key(&self, attempt: Attempt) -> Option<(RequestId, Attempt)> {
@@ -88,6 +92,14 @@ impl<R> Core<R> {
             .holds
             .insert((ticket.id, attempt), OwnHold { ticket, receive, links: Vec::new() });
         Ok(attempt)
+    }
+
+    /// The open receives whose tickets have this id, in no order.
+    fn receives_of(&self, id: RequestId) -> impl Iterator<Item = (Attempt, &Ticket)> {
+        let renamed = self.tickets.renamed.range(entries_of(id)).map(|key| key.1);
+        let attempts = renamed.chain(self.attempt(Side::Gen, id));
+        let open = attempts.filter_map(|it| Some((it, &self.tickets.receives.get(&it)?.ticket)));
+        open.filter(move |(_, ticket)| ticket.id == id)
     }
 
     fn own_hold(&mut self, attempt: Attempt) -> Option<&mut OwnHold> {
@@ -187,12 +199,15 @@ impl<R> Core<R> {
         team: &CtxTeam,
         out: &mut Outputs<R>,
     ) -> bool {
-        let Some((id, _)) = (team.version < 2).then(|| self.tickets.key(attempt)).flatten() else {
+        let Some(own) = (team.version < 2).then(|| self.tickets.receives.get(&attempt)).flatten()
+        else {
             return false;
         };
-        let others = self.tickets.receives.range(entries_of(id)).filter(|it| it.0.1 != attempt);
-        let mut others = others.filter_map(|(key, _)| self.sessions.get(&key.1));
-        if !others.any(|other| team.links.iter().any(|&link| other.phase.depends_on(link))) {
+        let others = self.receives_of(own.ticket.id).filter(|it| it.0 != attempt);
+        let has_asked = others
+            .filter_map(|(other, _)| self.sessions.get(&other))
+            .any(|other| team.links.iter().any(|&link| other.phase.depends_on(link)));
+        if !has_asked {
             return false;
         }
         let detail = "several receives of one send need wire version 2, and ctx speaks version 1";
@@ -206,8 +221,7 @@ impl<R> Core<R> {
 
     /// A receive has asked, so its holds can go without leaving the send unclaimed in between.
     pub(super) fn receive_asked(&mut self, attempt: Attempt, out: &mut Outputs<R>) {
-        if let Some(receive) =
-            self.tickets.key(attempt).and_then(|it| self.tickets.receives.get(&it))
+        if let Some(receive) = self.tickets.receives.get(&attempt)
             && let Some(session) = self.sessions.get(&attempt)
         {
             self.end_holds_of(&receive.ticket.clone(), session.id, out);
@@ -216,18 +230,19 @@ impl<R> Core<R> {
 
     /// A receive has its final state, so the declines that waited for it can go.
     pub(super) fn receive_ended(&mut self, attempt: Attempt, id: RequestId, out: &mut Outputs<R>) {
-        let ticket_id = self.tickets.ids.remove(&attempt);
-        let receive =
-            ticket_id.and_then(|ticket_id| self.tickets.receives.remove(&(ticket_id, attempt)));
-        let Some(OpenReceive { ticket, declines }) = receive else { return };
+        let Some(OpenReceive { ticket, declines }) = self.tickets.receives.remove(&attempt) else {
+            return;
+        };
+        self.tickets.renamed.remove(&(ticket.id, attempt));
         declines.into_iter().for_each(|id| self.decline(ticket.clone(), id, out));
         self.end_holds_of(&ticket, id, out);
     }
 
     /// Declines a ticket, once this rank has no open receive of it.
     pub(super) fn decline(&mut self, ticket: Ticket, id: RequestId, out: &mut Outputs<R>) {
-        let mut open = self.tickets.receives.range_mut(entries_of(ticket.id));
-        if let Some((_, receive)) = open.find(|(_, receive)| receive.ticket.matches(&ticket)) {
+        let open = self.receives_of(ticket.id).filter(|(_, theirs)| theirs.matches(&ticket));
+        let oldest = open.map(|(attempt, _)| attempt).min();
+        if let Some(receive) = oldest.and_then(|it| self.tickets.receives.get_mut(&it)) {
             // No send waits for more receivers than this.
             if receive.declines.len() < MAX_RECEIVERS as usize {
                 receive.declines.insert(id);

@@ -6,7 +6,6 @@ mod gen_tickets;
 mod quiet;
 mod rulings;
 
-use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
@@ -21,8 +20,9 @@ use super::receive::{Gated, ReceiveSpec};
 use super::send::{Offering, SendData};
 use super::session::{Phase, Session, Transition};
 use super::{
-    Attempt, CtxTeam, Direction, Effect, Input, Interest, Link, Output, Patience, Progress, RankId,
-    ReceiveName, RequestId, Side, Stage, Submission, Ticket, TicketEpoch, Timer, ToGen,
+    Attempt, AttemptMap, CtxTeam, Direction, Effect, Input, Interest, Link, Output, Patience,
+    Progress, RankId, ReceiveName, RequestId, Side, Stage, Submission, Ticket, TicketEpoch, Timer,
+    ToGen,
 };
 use crate::error::{ensure, error};
 use crate::{Cause, Error};
@@ -48,7 +48,7 @@ pub struct CoreConfig {
 pub struct Core<R> {
     config: CoreConfig,
     attempts: u64,
-    sessions: BTreeMap<Attempt, Session<R>>,
+    sessions: AttemptMap<Session<R>>,
     by_id: BTreeMap<(Side, RequestId), Attempt>,
     /// The sessions in `Draining` or `Voting`. A ballot looks at no others.
     closing: BTreeSet<Attempt>,
@@ -65,7 +65,7 @@ impl<R> Core<R> {
         Self {
             config,
             attempts: 0,
-            sessions: BTreeMap::new(),
+            sessions: AttemptMap::default(),
             by_id: BTreeMap::new(),
             closing: BTreeSet::new(),
             parked: Parked::new(config.max_parked),
@@ -103,7 +103,7 @@ impl<R> Core<R> {
                 ))
             }
             Direction::Receive { ticket, want, prefix } => {
-                self.tickets.open_receive(attempt, ticket.clone());
+                self.tickets.open_receive(attempt, id, ticket.clone());
                 let (rank_id, name) =
                     (self.config.rank_id, ReceiveName { id, retry: self.history.retries(id) });
                 let spec = ReceiveSpec { attempt, rank_id, name, ticket, want, prefix, tables };
@@ -184,7 +184,7 @@ impl<R> Core<R> {
     }
 
     pub fn open_requests(&self) -> impl ExactSizeIterator<Item = Progress<'_, R>> {
-        self.sessions.iter().map(|(&attempt, session)| session.progress(attempt))
+        self.sessions.iter().map(|(attempt, session)| session.progress(attempt))
     }
 
     /// The requests that have a vote and no ruling.
@@ -262,14 +262,16 @@ impl<R> Core<R> {
         out: &mut Outputs<R>,
         run: impl FnOnce(Phase<R>, &mut Outputs<R>) -> Transition<R>,
     ) -> Effect {
-        let Entry::Occupied(mut row) = self.sessions.entry(attempt) else { return Effect::Stale };
-        let phase = &mut row.get_mut().phase;
+        let Some(Session { phase, .. }) = self.sessions.get_mut(&attempt) else {
+            return Effect::Stale;
+        };
         // The row stays in place, since taking it out and putting it back costs more than most steps.
         let stand_in = Voting::failed(None, Error::new(Cause::Backend, "the core has panicked"));
         let (next, effect) = run(std::mem::replace(phase, Phase::Voting(stand_in)), out);
         *phase = next;
-        if phase.is_closing() {
-            let session = row.remove();
+        if phase.is_closing()
+            && let Some(session) = self.sessions.remove(&attempt)
+        {
             self.store(attempt, session, out);
         }
         effect
@@ -363,7 +365,7 @@ impl<R> Core<R> {
         let had_holds =
             self.drop_granted_holds(link, out) | self.fail_holds(Some(link), error, out);
         let dependants = self.sessions.iter().filter(|(_, session)| session.phase.depends_on(link));
-        let dependants: Vec<Attempt> = dependants.map(|(&attempt, _)| attempt).collect();
+        let dependants: Vec<Attempt> = dependants.map(|(attempt, _)| attempt).collect();
         for &attempt in &dependants {
             self.transition(attempt, out, |phase, out| phase.link_down(link, error.clone(), out));
         }
@@ -409,7 +411,7 @@ impl<R> Core<R> {
         for id in held.chain(self.parked.ids()).collect::<Vec<_>>() {
             self.reconsider_parked(id, out);
         }
-        for attempt in self.sessions.keys().copied().collect::<Vec<_>>() {
+        for attempt in self.sessions.iter().map(|(attempt, _)| attempt).collect::<Vec<_>>() {
             self.fail(attempt, error.clone(), out);
         }
         Effect::Applied

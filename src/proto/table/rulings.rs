@@ -42,7 +42,7 @@ impl<R> Core<R> {
                 }
             };
             let voted = open.filter(|attempt| listed.contains(attempt));
-            match voted.and_then(|attempt| self.sessions.remove_entry(&attempt)) {
+            match voted.and_then(|attempt| Some((attempt, self.sessions.remove(&attempt)?))) {
                 Some((attempt, session)) => self.retire(attempt, session, error, out),
                 None => {
                     // The team gave up on this rank. If it has submitted the request since it cast its

@@ -183,7 +183,7 @@ impl SharedState {
     /// The next poll reports this detached request again.
     pub fn report_again(&mut self, Receipt { reported, shipments, duration }: Receipt) {
         let tracking = Tracking { shipments, duration, ..Tracking::new(Duration::ZERO, None) };
-        self.tracking.entry(reported.attempt).or_insert(tracking);
+        self.tracking.get_or_insert(reported.attempt, tracking);
         self.endpoint.report_again(reported);
     }
 

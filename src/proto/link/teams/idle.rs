@@ -36,11 +36,13 @@ impl Teams {
     ) {
         self.users.leave_retired(attempt, connections, out);
         for number in 0.. {
-            let Some(team) = self.users.take_team(attempt, number) else { break };
-            if let Some(search) = self.searches.get_mut(&team).filter(|_| failed) {
+            let Some((team, is_needed)) = self.users.take_team(attempt, number) else { break };
+            if failed && let Some(search) = self.searches.get_mut(&team) {
                 search.note_decline(&self.config);
             }
-            self.announce_if_idle(&team, out);
+            if !is_needed {
+                self.announce_if_idle(&team, out);
+            }
         }
     }
 
