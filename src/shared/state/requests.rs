@@ -46,6 +46,41 @@ pub struct Receipt {
     pub duration: Duration,
 }
 
+/// A request's shipments. Most have one, which the driver notes without allocating.
+#[derive(Clone, Default)]
+enum Shipments {
+    #[default]
+    None,
+    One(Shipment),
+    Many(Vec<Shipment>),
+}
+
+impl Shipments {
+    fn push(&mut self, shipment: Shipment) {
+        match self {
+            Self::None => *self = Self::One(shipment),
+            Self::One(first) => *self = Self::Many(vec![*first, shipment]),
+            Self::Many(all) => all.push(shipment),
+        }
+    }
+
+    fn as_mut_slice(&mut self) -> &mut [Shipment] {
+        match self {
+            Self::None => &mut [],
+            Self::One(only) => std::slice::from_mut(only),
+            Self::Many(all) => all,
+        }
+    }
+
+    fn into_vec(self) -> Vec<Shipment> {
+        match self {
+            Self::None => Vec::new(),
+            Self::One(only) => vec![only],
+            Self::Many(all) => all,
+        }
+    }
+}
+
 /// What is measured of a request, and who waits for its end.
 pub(super) struct Tracking {
     pub submitted: Instant,
@@ -55,7 +90,7 @@ pub(super) struct Tracking {
     pub armed: bool,
     /// Zero while it is open.
     duration: Duration,
-    shipments: Vec<Shipment>,
+    shipments: Shipments,
     /// Present while it is open.
     span: Option<RequestSpan>,
     task: Option<Waker>,
@@ -135,10 +170,11 @@ impl SharedState {
         let Some(span) = request.span.take() else { return };
         let (metrics, elapsed) = (self.metrics.side(side), request.submitted.elapsed());
         request.duration = elapsed;
-        request.shipments.sort_by_key(|shipment| shipment.rank);
+        let shipments = request.shipments.as_mut_slice();
+        shipments.sort_by_key(|shipment| shipment.rank);
         self.deferred.logs.push(match result {
             Ok(_) => {
-                let bytes = request.shipments.iter().map(|shipment| shipment.bytes).sum::<u64>();
+                let bytes = shipments.iter().map(|shipment| shipment.bytes).sum::<u64>();
                 metrics.completed += 1;
                 metrics.bytes += bytes;
                 metrics.latency.record(elapsed);
@@ -158,7 +194,7 @@ impl SharedState {
     }
 
     pub(super) fn receipt(&self, reported: Reported) -> Receipt {
-        let measured = |it: &Tracking| (it.shipments.clone(), it.duration);
+        let measured = |it: &Tracking| (it.shipments.clone().into_vec(), it.duration);
         let (shipments, duration) =
             self.tracking.get(&reported.attempt).map(measured).unwrap_or_default();
         Receipt { reported, shipments, duration }
@@ -167,7 +203,7 @@ impl SharedState {
     /// Spends an attached request's handle on its final state, if it has one.
     pub fn take(&mut self, attempt: Attempt) -> Option<Ending> {
         let (result, lease) = self.endpoint.take(attempt, &mut self.outputs)?;
-        let measured = |it: Tracking| (it.shipments, it.duration);
+        let measured = |it: Tracking| (it.shipments.into_vec(), it.duration);
         let (shipments, duration) =
             self.tracking.remove(&attempt).map(measured).unwrap_or_default();
         self.carry_out();
@@ -182,6 +218,7 @@ impl SharedState {
 
     /// The next poll reports this detached request again.
     pub fn report_again(&mut self, Receipt { reported, shipments, duration }: Receipt) {
+        let shipments = Shipments::Many(shipments);
         let tracking = Tracking { shipments, duration, ..Tracking::new(Duration::ZERO, None) };
         self.tracking.get_or_insert(reported.attempt, tracking);
         self.endpoint.report_again(reported);
