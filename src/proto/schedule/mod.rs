@@ -122,13 +122,14 @@ impl Schedule {
             return;
         }
         let lane = self.lanes.entry(lane_id).or_insert_with(|| Lane::new(now));
-        if let Some(earlier) = earlier.as_ref().filter(|it| it.demand.ready) {
-            lane.by_size.remove(&(earlier.demand.left, flow));
+        let was_ready = earlier.as_ref().map(|it| it.demand).filter(|it| it.ready);
+        if let Some(earlier) = was_ready {
+            lane.by_size.remove(&(earlier.left, flow));
         }
         if let Some(demand) = demand.filter(|it| it.ready) {
             lane.by_age.insert(flow);
             lane.by_size.insert((demand.left, flow));
-        } else {
+        } else if was_ready.is_some() {
             lane.by_age.remove(&flow);
         }
         match (earlier, demand) {

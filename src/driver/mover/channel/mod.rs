@@ -23,7 +23,7 @@ use crate::proto::{Attempt, Flow, FlowSpec, Input, Link, Operation, Side};
 use crate::shared::DriverEvent;
 use crate::{Error, Result, Shipment};
 
-/// The most operations that a link plans or ends in one turn.
+/// The most flows that a link takes from its queue in one turn.
 const TURN_BUDGET: usize = 256;
 
 /// The lane of every mapped link, since one copier serves them all. No link has this id.
@@ -35,7 +35,8 @@ pub struct Channel {
     peer_rank: u32,
     pairing: Arc<Pairing>,
     transport: Transport,
-    flows: HashMap<Flow, FlowState>,
+    /// Boxed, so that the table of a long queue stays in the cache.
+    flows: HashMap<Flow, Box<FlowState>>,
     /// Flows that may have something to do.
     runnable: VecDeque<Flow>,
     chunks: HashMap<JobId, Chunk>,
@@ -128,7 +129,7 @@ impl Channel {
     }
 
     pub fn open(&mut self, key: Flow, job: FlowSpec, deadline: Option<Instant>) {
-        self.flows.insert(key, FlowState::new(job, deadline, self.closed.clone()));
+        self.flows.insert(key, Box::new(FlowState::new(job, deadline, self.closed.clone())));
     }
 
     /// Takes ctx's deadline for a receive's flow, if that is the earlier.

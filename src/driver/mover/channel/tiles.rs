@@ -141,7 +141,8 @@ impl Channel {
         }
         if let Some(key) = chunk.owner {
             self.flows.entry(key).and_modify(|flow| flow.tile_ended(chunk.bytes));
-            self.wake(key);
+            // At once: behind a long queue, its end would wait and its state would leave the cache.
+            self.advance(key, shared);
         }
     }
 }
