@@ -96,7 +96,7 @@ impl Driver {
     fn turn(&mut self) -> Activity {
         let mut talked = self.links.read();
         let mut worked = self.sync();
-        talked |= self.links.write();
+        talked |= self.links.write_early();
         worked |= self.links.pump();
         // After reading, so that a pause of this process is not taken for a peer's silence.
         self.ring_alarms();

@@ -6,12 +6,13 @@ mod linger;
 mod peer;
 mod resolve;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
+use foldhash::HashMap;
 use mio::net::{TcpListener, TcpStream};
 use mio::{Interest, Token};
 
@@ -37,6 +38,9 @@ use crate::{Cause, Error, Result, Side};
 /// The most connections taken in one turn, so that each is read before a later one displaces it.
 const ACCEPTS_PER_TURN: usize = 16;
 
+/// With more active links than this, a second system call for each costs more than it overlaps.
+const CROWD: usize = 16;
+
 pub struct Links {
     pub mover: Mover,
     /// For the shared state, in order.
@@ -46,7 +50,7 @@ pub struct Links {
     outputs: VecDeque<LinkOutput>,
     /// A dial among those outputs has run out of descriptors or memory.
     short: bool,
-    peers: BTreeMap<LinkId, Peer>,
+    peers: HashMap<LinkId, Peer>,
     /// The links whose back end owes an answer.
     setting_up: Vec<LinkId>,
     lingering: Lingering,
@@ -70,7 +74,7 @@ impl Links {
             core: LinkCore::new(config, FIRST_LINK),
             outputs: VecDeque::new(),
             short: false,
-            peers: BTreeMap::new(),
+            peers: HashMap::default(),
             setting_up: Vec::new(),
             lingering: Lingering::default(),
             acceptor: Acceptor::new(listener),
@@ -347,10 +351,21 @@ impl Links {
         Ok(any)
     }
 
+    /// The write before the pump. In a crowd, mapped links wait for the one after it.
+    pub fn write_early(&mut self) -> bool {
+        let crowded = self.mover.active.count() > CROWD;
+        self.write_unless(|links, id| crowded && links.mover.is_mapped(id))
+    }
+
     pub fn write(&mut self) -> bool {
+        self.write_unless(|_, _| false)
+    }
+
+    fn write_unless(&mut self, waits: impl Fn(&Self, LinkId) -> bool) -> bool {
         // A failed write is left for the reader to find, after the peer's last words.
         let write = |links: &mut Self, id| {
-            Ok(links.peers.get(&id).is_some_and(|it| it.connection.write().unwrap_or(false)))
+            Ok(!waits(links, id)
+                && links.peers.get(&id).is_some_and(|it| it.connection.write().unwrap_or(false)))
         };
         self.for_each_active(write) | self.lingering.write()
     }
@@ -383,7 +398,7 @@ impl Links {
         self.next_tick = now + timeout / TICKS_PER_TIMEOUT;
         self.step(LinkInput::Tick);
         self.backends.resources.trim_staging(now);
-        self.peers.keys().for_each(|&id| self.mover.active.wake(id));
+        self.mover.active.wake_all(self.peers.keys().copied());
         self.for_each_active(|links, id| {
             links.peers.get_mut(&id).map_or(Ok(()), |peer| peer.tick(timeout))?;
             // Heartbeats say nothing of a carrier that has a path of its own.

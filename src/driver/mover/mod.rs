@@ -8,7 +8,7 @@ mod serve;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
@@ -44,7 +44,7 @@ pub struct Mover {
     pub active: ActiveLinks,
     /// The links whose peers must be pinged.
     pub pings: Vec<u64>,
-    channels: BTreeMap<u64, Channel>,
+    channels: HashMap<u64, Channel>,
     /// The channels that wait to be dropped.
     closed: Vec<u64>,
     shared: MoverShared,
@@ -206,6 +206,11 @@ impl Mover {
     /// Whether this rank is ctx on a link through which gen maps its pool.
     pub fn is_mapped_by_peer(&self, link: u64) -> bool {
         self.channels.get(&link).is_some_and(|it| it.side() == Side::Ctx && !it.link().streamed)
+    }
+
+    /// Whether a link is bound, and its socket carries nothing but frames.
+    pub fn is_mapped(&self, link: u64) -> bool {
+        self.channels.get(&link).is_some_and(|it| !it.link().streamed)
     }
 
     pub fn has(&self, link: u64) -> bool {
