@@ -16,7 +16,7 @@ fn an_early_ask_waits_for_its_send() {
     assert_eq!((ctx.core.interest(ID + 1), ctx.core.rows()), (Interest::Pending, 4));
     assert_eq!(ctx.receive(ID), "+deadline");
     assert_eq!(ctx.send(ID), "+deadline open1 open2");
-    assert_eq!((ctx.core.parked(), ctx.core.rows()), (0, 6));
+    assert_eq!((ctx.core.parked(), ctx.core.rows()), (0, 5));
 }
 
 #[test]

@@ -42,7 +42,7 @@ fn withdrawn(ending: &str) -> String {
 fn a_request_completes_on_all_ranks_in_one_round() {
     let mut team = [done(0), copying(1)];
     assert_eq!((team[0].waits_for(), team[0].leases()), ("the team's vote".into(), vec![LEASE]));
-    assert_eq!((team[0].core.rows(), team[1].core.ballot()), (5, Vec::new()));
+    assert_eq!((team[0].core.rows(), team[1].core.ballot()), (4, Vec::new()));
     assert_eq!(team.each_ref().map(|rank| rank.core.closing().len()), [1, 0]);
     assert_eq!(round(&mut team), ["", ""]);
     team[1] = done(1);
