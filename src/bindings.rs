@@ -14,7 +14,7 @@ pub use crate::shared::Receipt;
 use crate::team::Team;
 use crate::{
     Error, Hold, Prepared, ReceiveRequest, Receiving, RequestId, Result, SendRequest, Sending,
-    Side, Streaming, Transceiver, Wait,
+    Side, Streaming, Ticket, Transceiver, Wait,
 };
 
 /// Detaches a send. Its handle's `wait` must then not be called, nor may the handle be awaited.
@@ -27,6 +27,14 @@ pub fn detach_send(mut request: SendRequest) -> SendRequest {
 pub fn detach_receive(mut request: ReceiveRequest) -> ReceiveRequest {
     request.options.detached = true;
     request
+}
+
+/// Says that a receive of this ticket is about to be submitted. After a pause, both sides' threads
+/// take as long to wake as Python takes to get that far, so they start now.
+pub fn expect_receive(transceiver: &Transceiver, ticket: &str) {
+    if let Ok(ticket) = transceiver.check_process().and_then(|()| ticket.parse::<Ticket>()) {
+        transceiver.team.shared.expect_receive(ticket.address);
+    }
 }
 
 /// Refuses the id of a detached request that has not been reported, as a submission would.

@@ -76,7 +76,7 @@ pub struct Config {
     /// default 384 MiB.
     pub staging_bytes: u64,
     /// How many sockets, each with a thread, carry a `tcp` link's large chunks: 1 to 16. If both
-    /// sides set it, the smaller counts. Default `None`: 4 if either pool is on a device, else 1.
+    /// sides set it, the smaller counts. Default `None`: 6 if either pool is on a device, else 1.
     pub tcp_sockets: Option<u32>,
     /// The share of the GPU's multiprocessors that copies may use, in (0, 1]. Default 1.
     pub gpu_share: f32,

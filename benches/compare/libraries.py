@@ -47,7 +47,8 @@ class Nixl(Library):
         if pool.on_gpu:
             os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
         else:
-            os.environ.setdefault("UCX_TLS", "posix,self")
+            # On a machine with a GPU, NIXL insists on a transport for it.
+            os.environ.setdefault("UCX_TLS", "posix,self,cuda_copy")
             os.environ.setdefault("UCX_MM_ERROR_HANDLING", "y")
         api = importlib.import_module("nixl_cu13._api")
         settings = api.nixl_agent_config(enable_prog_thread=False, backends=["UCX"])

@@ -90,7 +90,7 @@ pub struct TransportArgs {
     /// Have the library compare checksums of the two pools
     #[arg(long)]
     checksums: bool,
-    /// How many sockets carry a tcp link's large chunks [default: 4 with a pool on the GPU, else 1]
+    /// How many sockets carry a tcp link's large chunks [default: 6 with a pool on the GPU, else 1]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..=16), value_name = "N")]
     tcp_sockets: Option<u32>,
     /// The longest wait for a request, and for other ranks to start

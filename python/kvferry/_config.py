@@ -39,7 +39,7 @@ class Config:
         checksums: Compare checksums of ctx's pool and gen's.
         staging_bytes: The most scratch memory. At least 64 MiB; default 384 MiB.
         tcp_sockets: How many sockets carry a `tcp` link's large chunks, 1 to 16. If both sides
-            set it, the smaller counts. Default 4 if either pool is on a device, else 1.
+            set it, the smaller counts. Default 6 if either pool is on a device, else 1.
         gpu_share: The share of the GPU's multiprocessors that copies may use. Default 1.
         max_requests: The most open requests. Default 65,536.
         max_unclaimed_asks: The most asks from one peer that wait for sends. Default 16,384.

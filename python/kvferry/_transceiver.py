@@ -173,6 +173,7 @@ class Transceiver:
             stream: Nothing is written until the work queued on this CUDA stream has finished.
                 Default: the current one.
         """
+        self._native.expect_receive(ticket)
         terms = (tokens, tables(blocks), timeout, self._pool._stream(stream))
         return Receiving(self, self._native.receive(ticket, terms, id, prefix))
 
@@ -192,6 +193,7 @@ class Transceiver:
         In a voting team, every rank must call this. Ctrl-C cancels the request, whose blocks stay
         in use until a poll reports it.
         """
+        self._native.expect_receive(ticket)
         # `_handles` explains this shape.
         taken = _native.Receipts()
         try:

@@ -191,7 +191,7 @@ impl Pool {
         })
     }
 
-    fn device(&self) -> Option<u32> {
+    pub fn device(&self) -> Option<u32> {
         match self.0.regions()[0].memory() {
             Memory::Cuda(ordinal) => Some(ordinal),
             _ => None,

@@ -36,6 +36,7 @@ fn wait_for(py: Python<'_>, call: &PendingCall) -> PyResult<()> {
 #[pyclass(frozen, module = "kvferry._native")]
 pub struct Transceiver {
     inner: Arc<kvferry::Transceiver>,
+    on_device: bool,
 }
 
 /// What every submission has: its token count, block tables, timeout and stream.
@@ -52,14 +53,15 @@ impl Transceiver {
 impl Transceiver {
     #[new]
     fn new(pool: &Pool, config: Object<'_>, team: Option<&Communicator>) -> Result<Self> {
-        let (py, pool, config) = (config.py(), pool.0.clone(), arguments::config(&config)?);
+        let (py, on_device) = (config.py(), pool.device().is_some());
+        let (pool, config) = (pool.0.clone(), arguments::config(&config)?);
         let gatherer = team.map(Communicator::take).transpose()?;
         let inner = interruptibly(py, move || match gatherer {
             None => kvferry::Transceiver::new(&pool, config),
             Some(Gatherer::Tcp(it)) => kvferry::Transceiver::in_team(&pool, config, it),
             Some(Gatherer::Relayed(it)) => kvferry::Transceiver::in_team(&pool, config, it),
         })?;
-        Ok(Self { inner: Arc::new(inner) })
+        Ok(Self { inner: Arc::new(inner), on_device })
     }
 
     fn address(&self) -> &str {
@@ -114,6 +116,15 @@ impl Transceiver {
             (sending.ticket().to_string(), Handle::Sending(sending))
         };
         Ok(Request::new(&self.inner, id, ticket, tokens, handle))
+    }
+
+    /// A host's copy takes far longer than a wake-up. The submission refuses a bad ticket.
+    fn expect_receive(&self, ticket: Object<'_>) {
+        if self.on_device
+            && let Ok(ticket) = ticket.extract()
+        {
+            bindings::expect_receive(&self.inner, ticket);
+        }
     }
 
     fn receive(

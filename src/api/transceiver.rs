@@ -246,7 +246,7 @@ impl Transceiver {
     }
 
     /// Fails in a forked child, where no driver would ever end a request.
-    pub(super) fn check_process(&self) -> Result<()> {
+    pub(crate) fn check_process(&self) -> Result<()> {
         ensure!(!self.is_inherited(), InvalidInput, "the transceiver was started before a fork");
         Ok(())
     }

@@ -133,6 +133,8 @@ impl Driver {
                 self.links.open_flow(flow, spec, deadline);
             }
             DriverCommand::Ended { attempt, failed } => self.links.ended(attempt, failed),
+            #[cfg(feature = "bindings")]
+            DriverCommand::Expect(address) => self.links.ping(&address),
             DriverCommand::Exit => self.life = Life::Draining,
             #[cfg(feature = "internals")]
             DriverCommand::Ring(timer) => self.alarms.hasten(Alarm::Core(timer)),

@@ -20,6 +20,9 @@ pub enum DriverCommand {
         attempt: Attempt,
         failed: bool,
     },
+    /// A receive from the team at this address is about to be submitted.
+    #[cfg(feature = "bindings")]
+    Expect(std::sync::Arc<str>),
     /// Close every link and end the thread, once no request is open.
     Exit,
     /// Let a timer expire now, if it is armed.

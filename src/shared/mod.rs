@@ -75,6 +75,13 @@ impl Shared {
         self.update(|state| state.step(input));
     }
 
+    /// If the driver sleeps, wakes it and the ctx team at this address.
+    #[cfg(feature = "bindings")]
+    pub fn expect_receive(&self, address: Arc<str>) {
+        let expect = DriverCommand::Expect(address);
+        self.update(|state| state.commands.extend(state.driver_asleep.then_some(expect)));
+    }
+
     /// Blocks until `condition` has held, or until the instant. Returns whether it has held.
     ///
     /// Every update tests the condition, so it must be cheap, and few threads may wait like this.

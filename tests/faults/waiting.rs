@@ -204,3 +204,21 @@ fn each_waiting_thread_wakes_for_its_own_news() {
         assert_eq!(many.join().unwrap().failed.len(), 2);
     });
 }
+
+#[test]
+fn a_receive_that_is_expected_wakes_ctx_before_it_is_submitted() {
+    // No heartbeat comes after the first.
+    let spec = tcp().with(|config| config.peer_timeout = 100 * PATIENCE);
+    let ((ctx, proxy), decode) = (proxied(&spec), spec.start());
+    let ticket = ctx[0].ticket(2).to_string();
+    kvferry::bindings::expect_receive(&decode[0], "no ticket");
+    kvferry::bindings::expect_receive(&decode[0], &ticket);
+    let (sends, receives) = begin(&ctx, &decode, 1, FEW);
+    complete(&ctx, &decode, sends, receives);
+    let pings = || proxy[0].seen().iter().filter(|it| matches!(it, Frame::Ping)).count();
+    let before = pings();
+    eventually("ctx is pinged", || {
+        kvferry::bindings::expect_receive(&decode[0], &ticket);
+        pings() > before
+    });
+}

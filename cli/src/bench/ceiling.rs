@@ -20,7 +20,7 @@ pub enum Kind {
 impl Kind {
     pub fn of(job: &Job) -> Self {
         match job.memory {
-            MemoryKind::Cuda if job.backend == "tcp" => Self::Sockets(job.tcp_sockets.unwrap_or(4)),
+            MemoryKind::Cuda if job.backend == "tcp" => Self::Sockets(job.tcp_sockets.unwrap_or(6)),
             MemoryKind::Host if job.backend == "tcp" => Self::Sockets(job.tcp_sockets.unwrap_or(1)),
             MemoryKind::Cuda => Self::DeviceCopy,
             MemoryKind::Host => Self::Fragments,

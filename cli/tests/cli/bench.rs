@@ -56,6 +56,6 @@ fn gpu_is_set_against_a_device_copy() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn gpu_over_tcp_is_set_against_four_sockets() {
-    bench("--fragment 32KiB --total 64MiB --memory cuda", "tcp", 64 << 20, "4 plain socket");
+fn gpu_over_tcp_is_set_against_as_many_sockets() {
+    bench("--fragment 32KiB --total 64MiB --memory cuda", "tcp", 64 << 20, "6 plain socket");
 }

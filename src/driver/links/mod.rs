@@ -93,6 +93,14 @@ impl Links {
         self.step(LinkInput::Decline { address, decline });
     }
 
+    /// Wakes the ranks of a ctx team, if it has links.
+    #[cfg(feature = "bindings")]
+    pub fn ping(&mut self, address: &str) {
+        for id in Vec::from_iter(self.core.links_to(address)) {
+            self.send(id, &Frame::Ping);
+        }
+    }
+
     pub fn ended(&mut self, attempt: Attempt, failed: bool) {
         self.step(LinkInput::Ended { attempt, failed });
     }

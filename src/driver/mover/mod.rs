@@ -88,7 +88,8 @@ impl Mover {
     }
 
     pub fn open(&mut self, flow: Flow, job: FlowSpec, deadline: Option<Instant>) {
-        self.shared.expects_job |= !flow.link.streamed && !self.is_mapped_by_peer(flow.link.id);
+        self.shared.expects_job |=
+            self.channels.get(&flow.link.id).is_some_and(Channel::copies_first);
         self.with(flow.link.id, |channel| channel.open(flow, job, deadline));
     }
 

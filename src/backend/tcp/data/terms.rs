@@ -10,7 +10,7 @@ use crate::{Result, wire};
 pub const DATA_CHUNK: u32 = 4 << 20;
 
 /// A device's chunks are staged anyway, and one socket's thread is slower than the device.
-const FOR_A_DEVICE: u32 = 4;
+const FOR_A_DEVICE: u32 = 6;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SocketTerms {
@@ -45,7 +45,7 @@ fn the_smaller_wish_counts_and_a_device_has_a_default() {
     };
     for (one, other, count) in [
         ((None, false), (None, false), None),
-        ((None, false), (None, true), Some(4)),
+        ((None, false), (None, true), Some(6)),
         ((Some(8), false), (None, false), Some(8)),
         ((Some(8), true), (Some(2), true), Some(2)),
         ((Some(1), false), (None, true), None),

@@ -99,6 +99,12 @@ impl Channel {
         }
     }
 
+    /// Whether a flow's first job is this rank's copy. With checksums it is ctx's sum, and two
+    /// processes on one GPU pay for each change of turn.
+    pub fn copies_first(&self) -> bool {
+        self.side == Side::Gen && !self.link.streamed && !self.transport.checksums
+    }
+
     pub fn has_flows(&self) -> bool {
         !self.flows.is_empty()
     }

@@ -66,6 +66,13 @@ impl Teams {
         self.dials.contains_key(&link)
     }
 
+    /// The bound links of the team at an address, if it has been found.
+    #[cfg(feature = "bindings")]
+    pub fn links(&self, team: &str) -> &[crate::proto::Link] {
+        let found = self.searches.get(team).and_then(|it| it.outcome.as_ref()?.as_ref().ok());
+        found.map_or(&[], |team| &team.links)
+    }
+
     pub fn wait(
         &mut self,
         team: Arc<str>,
