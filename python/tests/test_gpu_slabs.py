@@ -50,10 +50,10 @@ def replace_memory(pages):
         at = int(base) + size
 
 
-def prefill(pipe):
+def prefill(pipe, peer_timeout):
     os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     pages = torch.zeros(SHAPE, dtype=torch.uint8, device="cuda")
-    ctx = start(pages)
+    ctx = start(pages, peer_timeout=peer_timeout)
     while True:
         id, remap = pipe.recv()
         if remap:
@@ -67,10 +67,10 @@ def prefill(pipe):
 
 
 class Ctx:
-    def __init__(self):
+    def __init__(self, peer_timeout):
         context = multiprocessing.get_context("spawn")
         self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=prefill, args=(theirs,), daemon=True)
+        self.process = context.Process(target=prefill, args=(theirs, peer_timeout), daemon=True)
         self.process.start()
         theirs.close()
 
@@ -80,8 +80,9 @@ class Ctx:
 
 
 @pytest.fixture
-def ctx():
-    ctx = Ctx()
+def ctx(request):
+    """By default its heartbeats are too far apart to come during a test."""
+    ctx = Ctx(getattr(request, "param", 100 * LONG))
     yield ctx
     ctx.process.kill()
     ctx.process.join()
@@ -123,3 +124,14 @@ def test_memory_that_ctx_has_replaced_is_never_taken_for_its_pool(ctx, pages):
         with pytest.raises(kvferry.PeerLost, match="other GPU memory"):
             gen.request_and_receive_sync(ctx.offer(2, remap=True), TOKENS, TABLE)
         check_receive(gen, pages, ctx, 3)
+
+
+@pytest.mark.parametrize("ctx", [2], indirect=True)
+def test_a_link_to_replaced_memory_closes_with_no_request(ctx, pages):
+    pytest.importorskip("cuda.bindings")
+    with start(pages) as gen:
+        check_receive(gen, pages, ctx, 1)
+        ticket = ctx.offer(2, remap=True)
+        eventually(lambda: not gen.status()["links"])
+        gen.request_and_receive_sync(ticket, TOKENS, TABLE)
+        assert torch.equal(pages, content(2))

@@ -42,7 +42,6 @@ pub struct Transport {
     pub tile_bytes: u64,
     /// Whether a carrier can reach the pool's own memory.
     pub may_go_direct: bool,
-    /// Ctx's last operation of a flow fails with it, so that no seal follows.
     pub export_check: Option<ExportCheck>,
 }
 

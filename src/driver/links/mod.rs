@@ -413,6 +413,8 @@ impl Links {
         self.mover.active.wake_all(self.peers.keys().copied());
         self.for_each_active(|links, id| {
             links.peers.get_mut(&id).map_or(Ok(()), |peer| peer.tick(timeout))?;
+            // Gen's mapping would keep memory that ctx has freed.
+            links.mover.check_export(id)?;
             // Heartbeats say nothing of a carrier that has a path of its own.
             ensure!(
                 links.mover.age_strays(id) <= TICKS_PER_TIMEOUT,

@@ -244,6 +244,11 @@ impl Mover {
         self.channels.iter().filter(|(_, it)| it.carries(attempt)).map(|(&link, _)| link).collect()
     }
 
+    /// As [`Channel::check_export`].
+    pub fn check_export(&self, link: u64) -> Result<()> {
+        self.channels.get(&link).map_or(Ok(()), Channel::check_export)
+    }
+
     /// As [`Channel::age_strays`].
     pub fn age_strays(&mut self, link: u64) -> u32 {
         self.channels.get_mut(&link).map_or(0, Channel::age_strays)

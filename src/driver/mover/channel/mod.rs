@@ -105,6 +105,11 @@ impl Channel {
         self.side == Side::Gen && !self.link.streamed && !self.transport.checksums
     }
 
+    /// Fails if what gen has mapped is this rank's pool no more.
+    pub fn check_export(&self) -> Result<()> {
+        self.transport.export_check.as_ref().map_or(Ok(()), |check| check())
+    }
+
     pub fn has_flows(&self) -> bool {
         !self.flows.is_empty()
     }
@@ -274,11 +279,15 @@ impl Channel {
             FlowAction::Nothing => {}
             FlowAction::Tile(tile) => flow.next_tile = Some(tile),
             FlowAction::Ended { index, mut result, last } => {
-                let check = self.transport.export_check.as_ref().filter(|_| last && result.is_ok());
-                if let Some(Err(error)) = check.map(|check| check()) {
+                let bytes = flow.bytes;
+                // No seal may follow a copy from other memory.
+                if last
+                    && result.is_ok()
+                    && let Err(error) = self.check_export()
+                {
                     (self.unreadable, result) = (Some(error.clone()), Err(error));
                 }
-                let (whole, bytes) = (last && result.is_ok(), flow.bytes);
+                let whole = last && result.is_ok();
                 if let Some(backend) = self.transport.backend.filter(|_| whole && bytes > 0) {
                     shared.reports.push(DriverEvent::Moved(
                         key.attempt,
