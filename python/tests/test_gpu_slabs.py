@@ -6,9 +6,9 @@ import time
 
 import pytest
 import torch
-from rig import LONG, eventually
 
 import kvferry
+from rig import LONG, eventually
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
