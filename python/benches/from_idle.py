@@ -1,7 +1,7 @@
 """A request as an engine meets it: from Python, between two processes, after a pause.
 
 The cache is llama-3-8b's, in PyTorch tensors on one GPU. The ceiling is a contiguous copy of as
-many bytes, timed after the same pause.
+many bytes, timed after the same pause. First contact is the first request's time.
 """
 
 import multiprocessing
@@ -20,7 +20,7 @@ import torch
 import kvferry
 
 LAYERS, BLOCKS, BLOCK_TOKENS, HEADS, HEAD_DIM = 32, 1024, 16, 8, 128
-PAUSE, RUNS = 0.02, 9
+PAUSE, RUNS = 0.02, 15
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class Case:
 
 CASES = [
     Case("Defaults", (128, 2048, 8192)),
+    Case("Threads that never sleep", (128, 8192), {"spin": 0.5}),
     Case("Checksums", (8192,), {"checksums": True}),
     Case("Ctx in expandable segments", (8192,), ctx_allocator="expandable_segments:True"),
     Case("`tcp` alone", (2048,), {"backends": ["tcp"]}),
@@ -111,16 +112,19 @@ def measure(case: Case) -> None:
             times[tokens].append((took, after_pause(partial(copy, landed, expected))[0]))
     router.send(None)
     ctx.join()
+    first_contact = times[case.lengths[0]][0][0]
     for tokens, runs in times.items():
         took, ceiling = (statistics.median(column) for column in zip(*runs[1:], strict=True))
         rate = pages.nbytes / (BLOCKS * BLOCK_TOKENS) * tokens / took / 1e9
         print(
             f"| {case.name} | `{received.shipments[0].backend}` | {tokens:,} "
-            f"| {took * 1e6:,.0f} | {rate:.3g} | {ceiling / took:.1%} |"
+            f"| {took * 1e6:,.0f} | {rate:.3g} | {ceiling * 1e6:,.0f} | {ceiling / took:.1%} "
+            f"| {first_contact * 1e3:,.0f} |"
         )
 
 
 if __name__ == "__main__":
-    print("| Case | Back end | Tokens | µs | GB/s | Of the ceiling |\n|---|---|---|---|---|---|")
+    print("| Case | Back end | Tokens | µs | GB/s | Ceiling, µs | Of it | First contact, ms |")
+    print("|---" * 8 + "|")
     for case in CASES:
         measure(case)
