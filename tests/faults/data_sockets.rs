@@ -1,5 +1,7 @@
 //! `tcp` links whose large chunks cross further sockets, in slices.
 
+use std::time::Duration;
+
 use kvferry::internals::backend::Label;
 use kvferry::internals::wire::{self, Greeting, Purpose};
 use libc::{SIGKILL, SIGSTOP};
@@ -391,4 +393,54 @@ fn ctx_outlives_a_gen_that_is_killed_among_slices() {
 #[test]
 fn ctx_outlives_a_gen_that_is_stopped_among_slices() {
     alone(|| outlives(Side::Ctx, SIGSTOP));
+}
+
+#[test]
+fn a_cancel_on_a_slow_link_fails_no_other_request() {
+    for sockets in [1, 4] {
+        let spec = with_sockets(sockets).with(|config| config.peer_timeout = SILENCE);
+        let ((ctx, proxy), decode) = (proxied(&spec), spec.start());
+        if sockets > 1 {
+            dial(&ctx, &decode, &proxy[0], 100, true);
+        }
+        let is_chunk = |it: &_| matches!(it, Frame::Chunk { .. } | Frame::SlicedChunk { .. });
+        let before = count(&proxy[0], is_chunk);
+        proxy[0].pause_at_each_chunk(SILENCE / 12);
+        let (send, receive) = begin_one(&ctx, &decode, 1, SOME);
+        eventually("chunks move", || count(&proxy[0], is_chunk) > before + 1);
+        std::thread::sleep(SILENCE / 12);
+        let (sends, receives) = begin(&ctx, &decode, 2, ONE_CHUNK);
+        decode[0].cancel_request(Side::Gen, 1);
+        receives[0].wait_timeout(2 * SILENCE);
+        proxy[0].pause_at_each_chunk(Duration::ZERO);
+        eprintln!("{sockets} sockets");
+        decode.received(receives);
+        ctx.sent(sends);
+        assert_eq!(receive_error(&decode[0], receive).cause(), Cause::Cancelled);
+        assert_eq!(send_error(send).cause(), Cause::Cancelled);
+    }
+}
+
+#[test]
+fn a_shutdown_among_slices_is_not_a_lost_peer() {
+    let mut causes = Vec::new();
+    for (sockets, side) in [(1, Side::Gen), (4, Side::Gen), (4, Side::Ctx)] {
+        let mut lost = 0;
+        for _ in 0..30 {
+            let (ctx, decode) = (with_sockets(sockets).start(), with_sockets(sockets).start());
+            transfer(&ctx, &decode, 100, SOME);
+            let (send, receive) = begin_one(&ctx, &decode, 1, MANY);
+            std::thread::sleep(Duration::from_millis(4));
+            let cause = if side == Side::Gen {
+                decode[0].shutdown().unwrap();
+                send.wait().err().map(|it| it.error().cause())
+            } else {
+                ctx[0].shutdown().unwrap();
+                receive.wait().err().map(|it| it.error().cause())
+            };
+            lost += usize::from(cause == Some(Cause::PeerLost));
+        }
+        causes.push((sockets, side, lost));
+    }
+    assert!(causes.iter().all(|it| it.2 == 0), "{causes:?}");
 }

@@ -84,6 +84,8 @@ impl Shared {
             let stalled =
                 |it: &mut Rules| index == 0 && it.stall_at.is_some_and(|at| it.sliced[&0] > at);
             self.1.wait_while(rules, stalled).unwrap().held -= 1;
+            let pause = self.rules().pause;
+            thread::sleep(pause);
             to.write_all(&buffer[..count])?;
         }
         Ok(())
@@ -177,6 +179,7 @@ impl Proxy {
         self.shared.rules().corrupt = true;
     }
 
+    /// On a data socket, it pauses at each 64 KiB.
     pub fn pause_at_each_chunk(&self, pause: Duration) {
         self.shared.rules().pause = pause;
     }
