@@ -76,6 +76,11 @@ pub trait Carrier {
     /// Pool runs of at least this many bytes on average go without being packed first.
     fn direct_from(&self) -> u64;
 
+    /// Whether it breaks by itself if a chunk stops moving. Then a slow chunk is left to end.
+    fn detects_stalls(&self) -> bool {
+        false
+    }
+
     /// Starts sending a chunk. Exactly one [`CarrierEvent::Ended`] follows, unless the memory
     /// cannot be shown to be left alone.
     ///

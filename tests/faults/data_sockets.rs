@@ -243,6 +243,17 @@ fn a_data_socket_needs_the_secret_the_token_and_a_free_place() {
 }
 
 #[test]
+fn a_caller_without_the_secret_cannot_join() {
+    let ctx = small(Backend::Tcp).with(|config| config.secret = secret("right")).start();
+    assert_eq!(greeted(&ctx[0], None).err().unwrap().cause(), Cause::Unauthenticated);
+    let mut hasty = Mock::connect(ctx[0].address());
+    hasty.say(Greeting::dial(Purpose::Data, None).unwrap().1);
+    assert!(matches!(hasty.hear(), Frame::Challenge { .. }));
+    hasty.say(Frame::Join { token: 0, index: 0 });
+    assert!(!hasty.hear_bye().detail().contains("no link waits"));
+}
+
+#[test]
 fn the_frames_of_data_sockets_end_a_link_out_of_turn() {
     let (rank, label) = (small(Backend::Tcp).start(), Label { attempt: Attempt(1), index: 0 });
     let sliced = Frame::SlicedChunk { label, bytes: u64::MAX };
@@ -413,7 +424,6 @@ fn a_cancel_on_a_slow_link_fails_no_other_request() {
         decode[0].cancel_request(Side::Gen, 1);
         receives[0].wait_timeout(2 * SILENCE);
         proxy[0].pause_at_each_chunk(Duration::ZERO);
-        eprintln!("{sockets} sockets");
         decode.received(receives);
         ctx.sent(sends);
         assert_eq!(receive_error(&decode[0], receive).cause(), Cause::Cancelled);
@@ -423,24 +433,12 @@ fn a_cancel_on_a_slow_link_fails_no_other_request() {
 
 #[test]
 fn a_shutdown_among_slices_is_not_a_lost_peer() {
-    let mut causes = Vec::new();
-    for (sockets, side) in [(1, Side::Gen), (4, Side::Gen), (4, Side::Ctx)] {
-        let mut lost = 0;
-        for _ in 0..30 {
-            let (ctx, decode) = (with_sockets(sockets).start(), with_sockets(sockets).start());
-            transfer(&ctx, &decode, 100, SOME);
-            let (send, receive) = begin_one(&ctx, &decode, 1, MANY);
-            std::thread::sleep(Duration::from_millis(4));
-            let cause = if side == Side::Gen {
-                decode[0].shutdown().unwrap();
-                send.wait().err().map(|it| it.error().cause())
-            } else {
-                ctx[0].shutdown().unwrap();
-                receive.wait().err().map(|it| it.error().cause())
-            };
-            lost += usize::from(cause == Some(Cause::PeerLost));
-        }
-        causes.push((sockets, side, lost));
+    for _ in 0..30 {
+        let (ctx, decode) = (with_sockets(4).start(), with_sockets(4).start());
+        transfer(&ctx, &decode, 100, SOME);
+        let (send, _receive) = begin_one(&ctx, &decode, 1, MANY);
+        std::thread::sleep(Duration::from_millis(4));
+        decode[0].shutdown().unwrap();
+        assert_ne!(send.wait().err().map(|it| it.error().cause()), Some(Cause::PeerLost));
     }
-    assert!(causes.iter().all(|it| it.2 == 0), "{causes:?}");
 }

@@ -126,7 +126,9 @@ fn describe(index: usize, (address, bytes): (u64, u64)) -> Result<ExportedRegion
              not from cudaMallocAsync: {fault}"
         )
     };
-    let allocation = memory::extent(address).map_err(refused)?;
+    // An engine that sleeps has unmapped its cache, and a later try may pass.
+    let unmapped = |fault| error!(Busy, "region {index} is not mapped now: {fault}");
+    let allocation = memory::extent(address).map_err(unmapped)?;
     let mut handle = IpcHandle::default();
     // SAFETY: the output has a handle's size, and the address is only looked up.
     unsafe { call!(cuIpcGetMemHandle((&raw mut handle).cast(), allocation.start)) }

@@ -55,11 +55,12 @@ impl Transport {
         export_check: None,
     };
 
-    /// Another tile may start while fewer bytes than this are in flight: three large tiles, or
-    /// enough small ones to cover a rendezvous or keep the copier's threads busy.
+    /// Another tile may start while fewer bytes than this are in flight: a large tile for each
+    /// step and one to follow, or enough small ones to cover a rendezvous or busy the copier's threads.
     pub fn window(&self) -> u64 {
-        let small_tiles = if let TransportKind::Mapped(_) = self.kind { 16 } else { 8 };
-        (2 * self.tile_bytes + 1).max(small_tiles * HOST_CHUNK)
+        let (large, small) =
+            if let TransportKind::Mapped(_) = self.kind { (1, 16) } else { (2, 8) };
+        (large * self.tile_bytes + 1).max(small * HOST_CHUNK)
     }
 
     /// The most tiles in flight, however small. Mapped links share one lane, and with few tiles each

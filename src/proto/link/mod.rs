@@ -117,13 +117,13 @@ impl LinkCore {
         }
     }
 
-    /// Whether there is no connection, and no team that is being reached.
     /// The links that a receive from this address would get at once.
     #[cfg(feature = "bindings")]
     pub fn links_to(&self, address: &str) -> impl Iterator<Item = LinkId> {
         self.teams.links(address).iter().map(|link| link.id)
     }
 
+    /// Whether there is no connection, and no team that is being reached.
     pub fn is_empty(&self) -> bool {
         self.connections.ids().next().is_none() && self.teams.is_empty()
     }

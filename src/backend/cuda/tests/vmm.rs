@@ -124,6 +124,7 @@ fn an_export_is_out_of_date_once_its_addresses_have_other_slabs() {
     assert!(first.is_current());
     unmap(base);
     assert!(!first.is_current());
+    assert_eq!(export(base).unwrap_err().cause(), Cause::Busy);
     map(base, SHAREABLE);
     assert!(!first.is_current() && export(base).unwrap().is_current());
 }

@@ -19,6 +19,9 @@ use crate::error::error;
 /// How long a thread waits for another slice before it ends.
 const LINGER: Duration = Duration::from_millis(200);
 
+/// How long a broken socket waits for the peer's last words on the link, which name the cause.
+const GRACE: Duration = Duration::from_millis(250);
+
 /// Data sockets have no heartbeats, so the kernel keeps firewalls from forgetting idle ones.
 const KEEPALIVE: Duration = Duration::from_secs(30);
 
@@ -114,6 +117,8 @@ impl Shared {
             let carried = self.carry(&self.sockets[index], &slice);
             let mut state = lock(&self.state);
             if let Err(why) = carried {
+                let waited = self.work.wait_timeout_while(state, GRACE, |it| it.failure.is_none());
+                (state, _) = waited.unwrap_or_else(PoisonError::into_inner);
                 self.fail(&mut state, lost(why));
             }
             state.slice_ended(&slice);

@@ -145,6 +145,10 @@ impl Carrier for DataCarrier {
         u64::MAX
     }
 
+    fn detects_stalls(&self) -> bool {
+        true
+    }
+
     unsafe fn send(&mut self, job: JobId, label: Label, from: Pieces) {
         // SAFETY: the caller makes the same promise.
         unsafe { self.connection.send(job, label, from) };

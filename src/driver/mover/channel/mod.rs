@@ -45,7 +45,7 @@ pub struct Channel {
     outgoing: VecDeque<JobId>,
     events: Vec<CarrierEvent>,
     closed: Option<Error>,
-    /// Why gen cannot read ctx's pool any more. A new link will choose its back end afresh.
+    /// On either side, why the mapping is of no more use. A new link will choose its back end afresh.
     unreadable: Option<Error>,
 }
 
@@ -131,6 +131,9 @@ impl Channel {
     /// Counts a tick against each chunk that a failed request has left with the carrier, and
     /// returns the oldest one's age. No request waits for these, but they fill window and staging.
     pub fn age_strays(&mut self) -> u32 {
+        if carrier(&mut self.transport).is_some_and(|it| it.detects_stalls()) {
+            return 0;
+        }
         let strays =
             self.chunks.values_mut().filter(|it| it.owner.is_none() && it.is_with_carrier());
         strays.fold(0, |oldest, chunk| {
