@@ -47,7 +47,9 @@ fn an_engine_s_memory_is_read_only_where_its_runs_are_long() {
         let ctx = spec.clone().paging(paging).storage(Storage::Engine).start();
         let decode = spec.paging(paging.with_order(order)).start();
         transfer(&ctx, &decode, 1, FEW);
-        decode[0].status().links.remove(0)
+        let link = decode[0].status().links.remove(0);
+        assert_eq!(ctx[0].status().links[0].transport, link.transport);
+        link
     };
     let read = link(16, Order::Hnd);
     assert_eq!((read.backend, &*read.transport), (Some(Backend::Shm), "reads of ctx's memory"));

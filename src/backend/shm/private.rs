@@ -14,6 +14,8 @@ use crate::{Cause, Result, wire};
 /// The kernel pins pages for each run. Below this, a back end that packs is faster.
 pub const SHORTEST_RUN: u64 = 16 << 10;
 
+pub const DESCRIPTION: &str = "reads of ctx's memory";
+
 /// The most runs in one call.
 const RUNS: usize = libc::UIO_MAXIOV as usize;
 

@@ -66,10 +66,11 @@ impl Provider for ShmProvider {
             Side::Ctx => self.export(&resources.pool, end.version),
             Side::Gen => Ok(Vec::new()),
         });
+        let is_read = connect_info.as_deref().is_ok_and(private::is_export);
         let join = Join::Mapped {
             import: import(resources),
             tile_bytes: HOST_CHUNK,
-            description: "shared memory",
+            description: if is_read { private::DESCRIPTION } else { "shared memory" },
             // The kernel keeps a segment for as long as anybody maps it, and checks each read of
             // other memory.
             pins_pool: false,
