@@ -151,7 +151,7 @@ pub(super) const FAULTS: &[Seeded] = &[
         name: "decline-does-not-wait",
         model: "declines",
         breaks: HarmlessDeclines.name(),
-        edits: &[["table/gen_tickets.rs", "receive.ticket.matches(&ticket)", "!$on && $old"]],
+        edits: &[["table/gen_tickets.rs", "theirs.matches(&ticket)", "!$on && $old"]],
     },
     Seeded {
         name: "decline-ends-a-rivals-receive",
