@@ -78,10 +78,12 @@ def main() -> None:
     source = torch.randint(-(2**15), 2**15, shape, dtype=torch.int16, device="cuda")
     alone = statistics.median(step_times(graph))
     print(f"A decode step alone takes {alone * 1e3:.2f} ms.\n")
-    print("| `gpu_share` | Transfer, GB/s | Decode step, times its time alone |\n|---|---|---|")
+    print("| `gpu_share` | GB/s | Step, times its time alone | Decoding lost to a request, µs |")
+    print("|---" * 4 + "|")
     for share in SHARES:
         request, step = measure(graph, source, share)
-        print(f"| {share} | {source.nbytes / 2 / request / 1e9:.0f} | {step / alone:.2f} |")
+        rate, lost = source.nbytes / 2 / request / 1e9, request * (1 - alone / step)
+        print(f"| {share} | {rate:.0f} | {step / alone:.2f} | {lost * 1e6:,.0f} |")
 
 
 if __name__ == "__main__":

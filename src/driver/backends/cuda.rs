@@ -10,7 +10,7 @@ use crate::error::{ensure, error};
 use crate::{Backend, Pool, Result, Side, wire};
 
 /// One kernel's work through a mapping: enough to hide its launch, and no long wait for others.
-const DEVICE_TILE: u64 = 1 << 30;
+const DEVICE_TILE: u64 = 512 << 20;
 
 #[derive(Default)]
 pub struct CudaProvider {

@@ -56,12 +56,11 @@ impl Transport {
         export_check: None,
     };
 
-    /// Another tile may start while fewer bytes than this are in flight: a large tile for each
-    /// step and one to follow, or enough small ones to cover a rendezvous or busy the copier's threads.
+    /// Another tile may start while fewer bytes than this are in flight: three large tiles, or
+    /// enough small ones to cover a rendezvous or keep the copier's threads busy.
     pub fn window(&self) -> u64 {
-        let (large, small) =
-            if let TransportKind::Mapped(_) = self.kind { (1, 16) } else { (2, 8) };
-        (large * self.tile_bytes + 1).max(small * HOST_CHUNK)
+        let small_tiles = if let TransportKind::Mapped(_) = self.kind { 16 } else { 8 };
+        (2 * self.tile_bytes + 1).max(small_tiles * HOST_CHUNK)
     }
 
     /// The most tiles in flight, however small. Mapped links share one lane, and with few tiles each

@@ -138,18 +138,20 @@ struct Unit {
 };
 
 // Shows `visit` DEPTH units at a time, so that each thread has that many loads in flight.
-template <typename T, typename Visit>
+// FULL says that every segment has SEGMENT bytes, which saves half of the instructions.
+template <typename T, bool FULL, typename Visit>
 __device__ __forceinline__ void for_each_unit(const Segment &mine, Visit visit) {
-    u32 widest = __shfl_sync(ALL, mine.offset ? SEGMENT : mine.bytes, 0);
+    u32 widest = FULL ? SEGMENT : __shfl_sync(ALL, mine.offset ? SEGMENT : mine.bytes, 0);
     u32 shift = 32 - __clz(widest / (u32)sizeof(T) - 1);
+#pragma unroll 1
     for (u32 first = 0; first < WARP << shift; first += WARP * DEPTH) {
         Unit units[DEPTH];
 #pragma unroll
         for (u32 turn = 0; turn < DEPTH; turn++) {
             u32 index = first + turn * WARP + threadIdx.x % WARP, owner = index >> shift;
             u32 offset = (index & ((1 << shift) - 1)) * (u32)sizeof(T);
-            u32 bytes = __shfl_sync(ALL, mine.bytes, owner);
-            units[turn] = {owner, offset, owner < WARP && offset < bytes};
+            bool inside = FULL || ((offset < __shfl_sync(ALL, mine.bytes, owner)) & (owner < WARP));
+            units[turn] = {owner, offset, inside};
         }
         visit(units);
     }
@@ -171,8 +173,8 @@ template <typename T> __device__ __forceinline__ void store(T *held, const Unit 
     }
 }
 
-template <typename T> __device__ __forceinline__ void move(const Segment &mine) {
-    for_each_unit<T>(mine, [&](const Unit *units) {
+template <typename T, bool FULL = false> __device__ __forceinline__ void move(const Segment &mine) {
+    for_each_unit<T, FULL>(mine, [&](const Unit *units) {
         T held[DEPTH];
         load(held, units, mine.src);
         store(held, units, mine.dst);
@@ -190,8 +192,9 @@ __device__ __forceinline__ void move_narrow(const Segment &mine) {
 
 extern "C" __global__ void __launch_bounds__(1024) gather(const __grid_constant__ Params params) {
     for_each_bundle(params, [](const Segment &mine) {
-        if (is_aligned(mine, 16)) move<uint4>(mine);
-        else move_narrow(mine);
+        if (!is_aligned(mine, 16)) move_narrow(mine);
+        else if (__all_sync(ALL, mine.bytes == SEGMENT)) move<uint4, true>(mine);
+        else move<uint4>(mine);
     });
 }
 
@@ -214,7 +217,7 @@ __device__ u64 little_endian(u64 address, u32 bytes) {
 // A thread's share of an aligned bundle's checksum. `salt` is that of its segment's first word.
 __device__ __forceinline__ u64 sum_wide(const Segment &mine, u64 salt, u32 end, bool copies) {
     u64 sum = 0;
-    for_each_unit<ulonglong2>(mine, [&](const Unit *units) {
+    for_each_unit<ulonglong2, false>(mine, [&](const Unit *units) {
         ulonglong2 held[DEPTH];
         if (copies || end == SRC) load(held, units, mine.src);
         if (copies) store(held, units, mine.dst);
