@@ -118,7 +118,7 @@ def measure(case: Case) -> None:
         rate = pages.nbytes / (BLOCKS * BLOCK_TOKENS) * tokens / took / 1e9
         print(
             f"| {case.name} | `{received.shipments[0].backend}` | {tokens:,} "
-            f"| {took * 1e6:,.0f} | {rate:.3g} | {ceiling * 1e6:,.0f} | {ceiling / took:.1%} "
+            f"| {took * 1e6:,.0f} | {rate:,.1f} | {ceiling * 1e6:,.0f} | {ceiling / took:.1%} "
             f"| {first_contact * 1e3:,.0f} |"
         )
 
