@@ -54,6 +54,9 @@ fn check_version_1(frame: &Frame) {
         | Frame::InUse
         | Frame::Unused
         | Frame::Deadline { .. }
+        | Frame::SlicedChunk { .. }
+        | Frame::Join { .. }
+        | Frame::Joined(_)
         | Frame::ToCtx(ToCtx::Confirm { .. } | ToCtx::Hold { .. } | ToCtx::Release { .. }) => None,
         Frame::ToGen(ToGen::Offer(it)) if !it.updates.is_empty() || it.send_tokens.is_some() => {
             None
