@@ -128,4 +128,9 @@ pub trait Mapping: Send {
     fn process(&self) -> Option<u32> {
         None
     }
+
+    /// How the regions are read, for people, if that is not its back end's usual way.
+    fn describe(&self) -> Option<&'static str> {
+        None
+    }
 }

@@ -64,6 +64,10 @@ impl Mapping for Regions {
     fn process(&self) -> Option<u32> {
         Some(self.process)
     }
+
+    fn describe(&self) -> Option<&'static str> {
+        Some(DESCRIPTION)
+    }
 }
 
 /// Fails unless ctx's token, and the first and last byte of each region, can be read.

@@ -71,6 +71,10 @@ impl Mapping for PeerMapping {
     fn process(&self) -> Option<u32> {
         self.held.as_ref()?.0.process()
     }
+
+    fn describe(&self) -> Option<&'static str> {
+        self.held.as_ref()?.0.describe()
+    }
 }
 
 impl Drop for PeerMapping {

@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use super::mapped::Mappings;
 use super::provider::{Connected, ExportCheck, Half, Join, OwnPath, Resources};
-use crate::backend::shm::private;
 use crate::backend::staging::Arena;
 use crate::backend::{Carrier, Chores, Mapping, Path};
 use crate::error::ensure;
@@ -142,8 +141,8 @@ impl Proposal {
                     None => None,
                 };
                 let pins_pool = pins_pool && mapping.is_none();
-                let is_read = mapping.as_ref().is_some_and(|it| it.process().is_some());
-                let description = if is_read { private::DESCRIPTION } else { description };
+                let description =
+                    mapping.as_ref().and_then(|it| it.describe()).unwrap_or(description);
                 (TransportKind::Mapped(mapping), tile_bytes, description.into(), pins_pool)
             }
             Join::Carried { connect, .. } => {
