@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{ValueEnum, value_parser};
+use kvferry::limits::MAX_TCP_SOCKETS;
 use kvferry::limits::MAX_TOKENS;
 use kvferry::{Backend, Config, Layout, Order, Paging, Side};
 use serde::{Deserialize, Serialize};
@@ -91,7 +92,8 @@ pub struct TransportArgs {
     #[arg(long)]
     checksums: bool,
     /// How many sockets carry a tcp link's large chunks [default: 6 with a pool on the GPU, else 1]
-    #[arg(long, value_parser = clap::value_parser!(u32).range(1..=16), value_name = "N")]
+    #[arg(long, value_name = "N")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_TCP_SOCKETS)))]
     tcp_sockets: Option<u32>,
     /// The longest wait for a request, and for other ranks to start
     #[arg(long, default_value = "60", value_parser = parse_seconds, value_name = "SECONDS")]

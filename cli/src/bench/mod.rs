@@ -86,6 +86,13 @@ struct Lap {
     end: Duration,
 }
 
+impl Lap {
+    /// From the earlier start to the later end.
+    fn covering(self, other: Self) -> Self {
+        Self { start: self.start.min(other.start), end: self.end.max(other.end) }
+    }
+}
+
 /// The seconds that each run took, sorted.
 struct Times(Vec<f64>);
 
@@ -183,9 +190,8 @@ fn run_round(
 /// The seconds from the first gen rank's start to the last one's end.
 fn span(ranks: &mut Ranks, step: &str) -> Result<f64> {
     let laps = ranks.gather::<Lap>(Some(Side::Gen), step)?;
-    let start = laps.iter().map(|(_, lap)| lap.start).min().unwrap_or_default();
-    let end = laps.iter().map(|(_, lap)| lap.end).max().unwrap_or_default();
-    Ok((end - start).as_secs_f64())
+    let whole = laps.into_iter().map(|(_, lap)| lap).reduce(Lap::covering);
+    Ok(whole.map_or(0.0, |lap| (lap.end - lap.start).as_secs_f64()))
 }
 
 fn summarise(

@@ -72,8 +72,7 @@ impl Streams {
                 laps.push(receiving.join().map_err(|_| anyhow!("a receiver panicked"))??.0);
                 sending.join().map_err(|_| anyhow!("a sender panicked"))??;
             }
-            let span = |a: Lap, b: Lap| Lap { start: a.start.min(b.start), end: a.end.max(b.end) };
-            Ok(laps.into_iter().reduce(span).unwrap_or(Lap { start: at, end: at }))
+            Ok(laps.into_iter().reduce(Lap::covering).unwrap_or(Lap { start: at, end: at }))
         })
     }
 }
