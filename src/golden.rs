@@ -155,6 +155,25 @@ fn every_frame_of_version_1_has_the_bytes_of_its_example() {
 }
 
 #[test]
+fn version_1_sends_overloaded_as_busy_and_reads_its_code_as_unknown() {
+    let mut kinds = Vec::new();
+    for (name, mut frame) in frames() {
+        let Some(reason) = frame.reason_mut() else { continue };
+        *reason = Error::new(Cause::Overloaded, "no");
+        let mut stream = Vec::new();
+        append_frame_in(1, &frame, &mut stream).unwrap();
+        let code = stream.len() - b"\x02no".len() - 1;
+        assert_eq!(stream[code], Cause::Busy as u8, "{name}");
+
+        stream[code] = Cause::Overloaded as u8;
+        let (mut heard, _) = split_frame_in(1, &stream, 1024).unwrap().unwrap();
+        assert_eq!(heard.reason_mut(), Some(&mut Error::new(Cause::Unknown, "no")), "{name}");
+        kinds.push(name);
+    }
+    assert_eq!(kinds, ["Bye", "Reject", "Withdraw", "Decline", "Revoke"]);
+}
+
+#[test]
 fn a_round_s_entries_have_the_bytes_of_their_examples() {
     let no = || Error::new(Cause::Cancelled, "no");
     let vote = |side, id, stance, echo, patience| Vote { side, id, stance, echo, patience };

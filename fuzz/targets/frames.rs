@@ -1,7 +1,7 @@
 //! Any bytes, as a stream in each wire version, as a teammate's entry in a round and as a ticket.
 #![no_main]
 
-use kvferry::internals::proto::{Decline, Entry, ToCtx, ToGen};
+use kvferry::internals::proto::Entry;
 use kvferry::internals::wire::{self, Frame, Greeting, Purpose};
 use kvferry::limits::{MAX_FRAME_BYTES, MAX_GREETING_BYTES};
 use kvferry::{Cause, Error, Layout, Secret, Ticket};
@@ -49,13 +49,10 @@ fn split(version: u16, mut stream: &[u8]) -> Vec<Frame> {
 }
 
 fn inspect(frame: &Frame) {
+    if let Some(reason) = frame.clone().reason_mut() {
+        assert_printable(reason);
+    }
     match frame {
-        Frame::Bye(reason)
-        | Frame::Reject(reason)
-        | Frame::ToGen(ToGen::Revoke { reason, .. })
-        | Frame::ToCtx(ToCtx::Withdraw { reason, .. } | ToCtx::Decline(Decline { reason, .. })) => {
-            assert_printable(reason);
-        }
         Frame::Bind { layout, .. } => assert_checked(layout),
         Frame::Directory(members) => members.iter().for_each(|it| assert_checked(&it.layout)),
         _ => {}

@@ -2,10 +2,10 @@
 //! out only what its peers do not use, and refuses the rest.
 #![no_main]
 
-use kvferry::Cause;
 use kvferry::internals::proto::{Ask, Decline, Seal, ToCtx, ToGen};
 use kvferry::internals::wire::{self, Frame};
 use kvferry::limits::MAX_FRAME_BYTES;
+use kvferry::{Cause, Error};
 use kvferry_fuzz::{Dice, carry};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
@@ -38,16 +38,13 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     assert_eq!(wire::decode(&wire::encode(&ticket).unwrap()), Ok(ticket));
 });
 
-fn in_version_1(reason: kvferry::Error) -> kvferry::Error {
-    match reason.cause() {
-        Cause::Overloaded => kvferry::Error::new(Cause::Busy, reason.detail().to_owned()),
-        _ => reason,
-    }
-}
-
 fn check_version_1(frame: &Frame) {
     let carried = carry(1, frame).map_err(|error| error.cause());
-    let expected = match frame.clone() {
+    let mut frame = frame.clone();
+    if let Some(reason) = frame.reason_mut().filter(|it| it.cause() == Cause::Overloaded) {
+        *reason = Error::new(Cause::Busy, reason.detail().to_owned());
+    }
+    let expected = match frame {
         Frame::Model(_)
         | Frame::Prove
         | Frame::Vacate
@@ -67,12 +64,6 @@ fn check_version_1(frame: &Frame) {
         }
         Frame::ToCtx(ToCtx::Decline(it)) => {
             Some(Frame::ToCtx(ToCtx::Decline(Decline { receive: it.id.into(), rank: None, ..it })))
-        }
-        Frame::ToCtx(ToCtx::Withdraw { id, attempt, reason }) => {
-            Some(Frame::ToCtx(ToCtx::Withdraw { id, attempt, reason: in_version_1(reason) }))
-        }
-        Frame::ToGen(ToGen::Revoke { attempt, reason }) => {
-            Some(Frame::ToGen(ToGen::Revoke { attempt, reason: in_version_1(reason) }))
         }
         Frame::ToGen(ToGen::Sealed { attempt, seal }) => {
             let seal = Seal { digest: seal.digest, ..Seal::default() };

@@ -10,7 +10,7 @@ use crate::bounded::at_most;
 use crate::error::{error, on_wire};
 use crate::layout::{HeadRoute, Layout};
 use crate::limits::{MAX_LEGS, MAX_TEAM};
-use crate::proto::{Attempt, RankId, ToCtx, ToGen};
+use crate::proto::{Attempt, Decline, RankId, ToCtx, ToGen};
 
 /// Names a chunk on its link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -122,6 +122,19 @@ pub enum Frame {
 }
 
 impl Frame {
+    /// The error that the frame carries, if its kind has one.
+    pub fn reason_mut(&mut self) -> Option<&mut Error> {
+        match self {
+            Self::Bye(reason)
+            | Self::Reject(reason)
+            | Self::ToGen(ToGen::Revoke { reason, .. })
+            | Self::ToCtx(
+                ToCtx::Withdraw { reason, .. } | ToCtx::Decline(Decline { reason, .. }),
+            ) => Some(reason),
+            _ => None,
+        }
+    }
+
     /// The error for a frame that has no place where it came.
     pub fn out_of_turn(self, expected: &str) -> Error {
         match self {

@@ -12,11 +12,11 @@ use serde::{Deserialize, Serialize};
 
 use self::layout::LayoutV1;
 use super::{Frame, Member};
-use crate::Result;
 use crate::bounded::at_most;
 use crate::error::ensure;
 use crate::layout::HeadRoute;
 use crate::limits::{MAX_LEGS, MAX_TEAM};
+use crate::{Cause, Error, Result};
 
 // A frame's first byte is its number.
 const DIRECTORY: u8 = 8;
@@ -40,22 +40,31 @@ struct BindV1 {
     routes: Vec<HeadRoute>,
 }
 
+/// Version 1 has no `overloaded`. Gives a frame with that cause another.
+fn replace_overloaded(mut frame: Frame, cause: Cause) -> Frame {
+    if let Some(reason) = frame.reason_mut().filter(|it| it.cause() == Cause::Overloaded) {
+        *reason = Error::new(cause, reason.detail().to_owned());
+    }
+    frame
+}
+
 /// Fails as `incompatible` if the frame needs a later version.
 pub fn encode(frame: &Frame) -> Result<Vec<u8>> {
-    let (number, mut body) = match frame {
+    // `busy` has the same remedy.
+    let (number, mut body) = match replace_overloaded(frame.clone(), Cause::Busy) {
         Frame::Directory(members) => {
             let translate = |it: &Member| Ok((it.address.clone(), LayoutV1::new(&it.layout)?));
             let members = members.iter().map(translate).collect::<Result<_>>()?;
             (DIRECTORY, super::encode(&DirectoryV1 { members })?)
         }
         Frame::Bind { rank, layout, routes } => {
-            let (rank, layout, routes) = (*rank, LayoutV1::new(layout)?, routes.clone());
+            let layout = LayoutV1::new(&layout)?;
             (BIND, super::encode(&BindV1 { rank, layout, routes })?)
         }
         Frame::ToCtx(message) => (TO_CTX, request::encode_to_ctx(message)?),
         Frame::ToGen(message) => (TO_GEN, request::encode_to_gen(message)?),
-        _ => {
-            let body = super::encode(frame)?;
+        frame => {
+            let body = super::encode(&frame)?;
             ensure!(body[0] <= LAST_FRAME, Incompatible, "wire version 1 has no frame {}", body[0]);
             return Ok(body);
         }
@@ -65,7 +74,7 @@ pub fn encode(frame: &Frame) -> Result<Vec<u8>> {
 }
 
 pub fn decode(body: &[u8]) -> Result<Frame> {
-    match body {
+    let frame = match body {
         [DIRECTORY, fields @ ..] => {
             let DirectoryV1 { members } = super::decode(fields)?;
             let translate = |(address, layout): (String, LayoutV1)| {
@@ -86,5 +95,6 @@ pub fn decode(body: &[u8]) -> Result<Frame> {
             ensure!(number <= LAST_FRAME, Protocol, "wire version 1 has no frame {number}");
             super::decode(body)
         }
-    }
+    };
+    Ok(replace_overloaded(frame?, Cause::Unknown))
 }

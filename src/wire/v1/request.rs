@@ -13,7 +13,7 @@ use crate::proto::{
     ToGen, Want, some_tables,
 };
 use crate::wire::{decode, encode};
-use crate::{Cause, Error, Result};
+use crate::{Error, Result};
 
 #[derive(Serialize, Deserialize)]
 enum ToCtxV1 {
@@ -35,21 +35,13 @@ enum ToGenV1 {
     Revoke(Attempt, #[serde(with = "on_wire")] Error),
 }
 
-/// Version 1 has no `overloaded`. Its nearest cause has the same remedy.
-fn known(reason: Error) -> Error {
-    match reason.cause() {
-        Cause::Overloaded => Error::new(Cause::Busy, reason.detail().to_owned()),
-        _ => reason,
-    }
-}
-
-pub fn encode_to_ctx(message: &ToCtx) -> Result<Vec<u8>> {
-    encode(&match message.clone() {
+pub fn encode_to_ctx(message: ToCtx) -> Result<Vec<u8>> {
+    encode(&match message {
         ToCtx::Ask(Ask { id, attempt, epoch, rank_id, want, .. }) => {
             ToCtxV1::Ask(id, attempt, epoch, rank_id, want)
         }
         ToCtx::Read { id, attempt, digest } => ToCtxV1::Read(id, attempt, digest),
-        ToCtx::Withdraw { id, attempt, reason } => ToCtxV1::Withdraw(id, attempt, known(reason)),
+        ToCtx::Withdraw { id, attempt, reason } => ToCtxV1::Withdraw(id, attempt, reason),
         ToCtx::Decline(Decline { id, epoch, instance, reason, .. }) => {
             ToCtxV1::Decline(id, epoch, instance, reason)
         }
@@ -73,15 +65,15 @@ pub fn decode_to_ctx(bytes: &[u8]) -> Result<ToCtx> {
     })
 }
 
-pub fn encode_to_gen(message: &ToGen) -> Result<Vec<u8>> {
-    encode(&match message.clone() {
+pub fn encode_to_gen(message: ToGen) -> Result<Vec<u8>> {
+    encode(&match message {
         ToGen::Offer(Offer { attempt, part, tables, aux, updates, send_tokens }) => {
             let plain = updates.is_empty() && send_tokens.is_none();
             ensure!(plain, Incompatible, "wire version 1 has no prefixes or growing tables");
             ToGenV1::Offer(attempt, part, tables, aux)
         }
         ToGen::Sealed { attempt, seal } => ToGenV1::Sealed(attempt, seal.digest),
-        ToGen::Revoke { attempt, reason } => ToGenV1::Revoke(attempt, known(reason)),
+        ToGen::Revoke { attempt, reason } => ToGenV1::Revoke(attempt, reason),
     })
 }
 
