@@ -88,6 +88,8 @@ pub struct Schedule {
     next_review: Instant,
     /// The one new lane that a review lets through a crowd, until its own rate is known.
     probe: Option<LaneId>,
+    /// A flow has been shed since the queue was last empty.
+    has_shed: bool,
 }
 
 /// A lane's two candidates.
@@ -111,8 +113,8 @@ pub struct Turn {
 
 impl Schedule {
     pub fn new(chooser: Chooser, now: Instant) -> Self {
-        let (flows, lanes, probe) = Default::default();
-        Self { flows, lanes, meter: Meter::new(now), chooser, next_review: now, probe }
+        let (flows, lanes, probe, has_shed) = Default::default();
+        Self { flows, lanes, meter: Meter::new(now), chooser, next_review: now, probe, has_shed }
     }
 
     /// Queues a flow, changes its demand, or takes it out if it has nothing left.
@@ -141,6 +143,7 @@ impl Schedule {
                 lane.queued += 1;
                 if self.flows.is_empty() {
                     self.meter.restart(now);
+                    self.has_shed = false;
                 }
                 self.flows.insert(
                     flow,

@@ -56,10 +56,12 @@ struct Kept {
 }
 
 impl Kept {
-    /// The bytes that move before a younger flow has moved its `own`. Where the network gives
-    /// lanes equal shares, that is more than these have left, since others will take their places.
-    fn ahead_of(&self, own: u64) -> u64 {
-        self.left.max(self.sizes.min(self.lanes * own))
+    /// The bytes that move before a younger flow on `lane` has moved its `own`. In overload, new flows
+    /// take these ones' places, and a network that gives lanes equal shares moves those beside it.
+    fn ahead_of(&self, own: u64, lane: &LaneLoad, overloaded: bool) -> u64 {
+        let shares = overloaded && !lane.held_back;
+        let rivals = if shares { self.lanes - u64::from(lane.kept > 0) } else { 0 };
+        self.left.max(self.sizes.min(rivals * own))
     }
 }
 
@@ -131,7 +133,7 @@ impl Schedule {
         for (&flow, queued) in by_age {
             let Some(lane) = lanes.get_mut(&queued.lane) else { continue };
             let own = queued.demand.left;
-            let older = Ahead { lane: lane.kept, all: kept.ahead_of(own) };
+            let older = Ahead { lane: lane.kept, all: kept.ahead_of(own, lane, self.has_shed) };
             let shares = lane.rate.is_some() || lane.held_back || crowded;
             let forecast = |smaller: Option<Ahead>| {
                 let by_lane =
@@ -178,6 +180,7 @@ impl Schedule {
                 (lane.kept + own, kept.left + own, kept.sizes + queued.size);
         }
 
+        self.has_shed |= !shed.is_empty();
         for flow in admitted {
             self.flows.entry(flow).and_modify(|queued| queued.admitted = true);
         }
