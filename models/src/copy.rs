@@ -20,7 +20,7 @@ fn seeded(fault: &str) -> bool {
 "#;
 
 /// An edit may make a model endless, so each search has this much processor time and memory.
-const LIMITS: [&str; 2] = ["--cpu=120", "--as=4000000000"];
+const LIMITS: [&str; 2] = ["--cpu=600", "--as=4000000000"];
 
 pub(crate) fn repository() -> &'static Path {
     Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))

@@ -24,6 +24,7 @@ pub mod polls;
 mod property;
 mod rank;
 mod scenario;
+pub mod schedule;
 pub mod seeded;
 pub mod sim;
 mod table;
@@ -46,5 +47,6 @@ pub use world::{State, World};
 pub fn properties() -> Vec<&'static str> {
     let requests = Property::ALL.iter().map(|it| it.name());
     let links = links::LinkProperty::ALL.iter().map(|it| it.name());
-    requests.chain(links).chain([polls::PROPERTIES, groups::PROPERTIES].concat()).collect()
+    let others = [polls::PROPERTIES, groups::PROPERTIES, schedule::PROPERTIES].concat();
+    requests.chain(links).chain(others).collect()
 }

@@ -12,7 +12,7 @@ use kvferry_models::links::{self, LinkScenario};
 use kvferry_models::seeded::{self, Finding, Seeded};
 use kvferry_models::{
     Property, Report, Scenario, Violation, World, catalog, check, find, groups, mutants, polls,
-    properties, sim,
+    properties, schedule, sim,
 };
 use serde_json::json;
 use stateright::Model;
@@ -94,6 +94,7 @@ enum Checkable {
     Links(&'static LinkScenario),
     Polls(&'static polls::Model),
     Groups(&'static groups::GroupScenario),
+    Schedule(&'static schedule::ScheduleScenario),
 }
 
 impl Checkable {
@@ -103,6 +104,7 @@ impl Checkable {
             Self::Links(it) => it.name,
             Self::Polls(it) => it.name,
             Self::Groups(it) => it.name,
+            Self::Schedule(it) => it.name,
         }
     }
 }
@@ -111,6 +113,7 @@ fn checkable(name: &str) -> Result<Checkable, String> {
     let links = links::MODELS.iter().map(|it| (it.name, Checkable::Links(it)));
     let others = links.chain(polls::MODELS.iter().map(|it| (it.name, Checkable::Polls(it))));
     let others = others.chain(groups::MODELS.iter().map(|it| (it.name, Checkable::Groups(it))));
+    let others = others.chain(schedule::MODELS.iter().map(|it| (it.name, Checkable::Schedule(it))));
     if let Some((_, found)) = others.clone().find(|(other, _)| *other == name) {
         return Ok(found);
     }
@@ -143,6 +146,7 @@ fn check_all(models: &[Checkable], json: bool, pin: bool) -> bool {
             Checkable::Links(it) => (it.name, it.to_string(), links::check(it)),
             Checkable::Polls(model) => (model.name, model.bounds.into(), polls::check(model)),
             Checkable::Groups(it) => (it.name, it.bounds.into(), groups::check(it)),
+            Checkable::Schedule(it) => (it.name, it.bounds.into(), schedule::check(it)),
         };
         let Report { states, exhausted, mut violations } = report;
         if pin && exhausted && violations.iter().all(|it| it.name == "state-count") {
@@ -187,6 +191,7 @@ fn find_in(model: &Checkable, only: Option<&str>, draws: bool) -> Option<Violati
         Checkable::Links(it) => links::check(it),
         Checkable::Polls(it) => polls::check(it),
         Checkable::Groups(it) => groups::check(it),
+        Checkable::Schedule(it) => schedule::check(it),
     };
     report.violations.into_iter().find(|it| properties().contains(&it.name))
 }
@@ -195,7 +200,7 @@ fn check_seeded(faults: &[&Seeded], diagrams: bool) -> Result<bool, Box<dyn Erro
     let checker = seeded::checker()?;
     let unseeded = checker.find(
         "",
-        &["checksums", "polls-other-side", "link-restart", "groups-both-send"],
+        &["checksums", "polls-other-side", "link-restart", "groups-both-send", "schedule-alone"],
         &[],
     )?;
     if !matches!(unseeded, Finding::Nothing) {
@@ -252,6 +257,7 @@ fn run(command: Command) -> Result<bool, Box<dyn Error>> {
                 models.extend(worlds.concat().into_iter().map(Checkable::World));
                 models.extend(links::MODELS.iter().map(Checkable::Links));
                 models.extend(groups::MODELS.iter().map(Checkable::Groups));
+                models.extend(schedule::MODELS.iter().map(Checkable::Schedule));
             }
             check_all(&models, json, pin)
         }

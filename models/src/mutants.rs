@@ -11,7 +11,7 @@ use serde::Deserialize;
 use sha2::{Digest, Sha256};
 
 use crate::copy::{Checker, Result, core};
-use crate::{catalog, groups, links, polls};
+use crate::{catalog, groups, links, polls, schedule};
 
 /// Larger models are left out, since a survivor costs a whole search of each.
 const MAX_STATES: usize = 200_000;
@@ -62,22 +62,25 @@ impl Mutant {
         self.file.trim_start_matches("src/proto/")
     }
 
-    /// The small models of its part of the core, smallest first.
+    /// The small models that run its part of the core: family by family, and smallest first.
     pub fn models(&self) -> Vec<&'static str> {
-        let mut models: Vec<_> = match self.core_file() {
-            file if file.starts_with("link/") => {
-                links::MODELS.iter().map(|it| (it.states, it.name)).collect()
+        let groups = groups::MODELS.iter().map(|it| (it.states, it.name));
+        let requests = catalog::all().map(|it| (it.states, it.name)).chain(groups).collect();
+        let links = links::MODELS.iter().map(|it| (it.states, it.name)).collect();
+        let polls = polls::MODELS.iter().map(|it| (it.states, it.name)).collect();
+        let families: Vec<Vec<_>> = match self.core_file() {
+            file if file.starts_with("link/") => vec![links],
+            file if file.starts_with("schedule/") => {
+                vec![schedule::MODELS.iter().map(|it| (it.states, it.name)).collect()]
             }
-            "endpoint.rs" | "outcomes.rs" | "rounds.rs" => {
-                polls::MODELS.iter().map(|it| (it.states, it.name)).collect()
-            }
-            _ => {
-                let groups = groups::MODELS.iter().map(|it| (it.states, it.name));
-                catalog::all().map(|it| (it.states, it.name)).chain(groups).collect()
-            }
+            "endpoint.rs" | "outcomes.rs" | "rounds.rs" => vec![polls],
+            _ => vec![requests, polls, links],
         };
-        models.sort_unstable();
-        models.into_iter().take_while(|it| it.0 <= MAX_STATES).map(|(_, name)| name).collect()
+        let small = |mut family: Vec<_>| {
+            family.sort_unstable();
+            family.into_iter().take_while(|&(states, _)| states <= MAX_STATES)
+        };
+        families.into_iter().flat_map(small).map(|(_, name)| name).collect()
     }
 }
 

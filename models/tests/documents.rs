@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use kvferry_models::{catalog, groups, links, polls, properties, seeded};
+use kvferry_models::{catalog, groups, links, polls, properties, schedule, seeded};
 
 const PROTOCOL: &str = include_str!("../../PROTOCOL.md");
 const VERIFICATION: &str = include_str!("../../docs/verification.md");
@@ -69,6 +69,7 @@ fn the_manual_lists_every_model_property_and_seeded_fault() {
     let models = catalog::all().map(|it| (it.name, it.states));
     let models = models.chain(links::MODELS.iter().map(|it| (it.name, it.states)));
     let models = models.chain(groups::MODELS.iter().map(|it| (it.name, it.states)));
+    let models = models.chain(schedule::MODELS.iter().map(|it| (it.name, it.states)));
     for (name, states) in models.chain(polls::MODELS.iter().map(|it| (it.name, it.states))) {
         assert!(row(name).ends_with(&format!("| {states} |")), "{name}");
     }

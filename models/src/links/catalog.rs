@@ -161,6 +161,14 @@ pub const MODELS: &[LinkScenario] = &[
         ..PAIR
     },
     LinkScenario {
+        name: "link-twice-version-1",
+        states: 687,
+        reaches: &[Completed, Incompatible],
+        calls: &[Receive(1), ReceiveAgain(1)],
+        version: 1,
+        ..PAIR
+    },
+    LinkScenario {
         name: "link-any-of",
         states: 267_806,
         reaches: &[Completed, Reaped],
@@ -184,6 +192,32 @@ pub const MODELS: &[LinkScenario] = &[
         reaches: &[Vacated, Crossed, Redialled, Refused],
         calls: &[Receive(1), ReceiveElsewhere(2), Receive(3)],
         full: Some(Ctx),
+        budget: 0,
+        ..PAIR
+    },
+    LinkScenario {
+        name: "link-full-team",
+        states: 126_416,
+        reaches: &[Redialled, Refused],
+        calls: &[Receive(1), ReceiveElsewhere(2)],
+        full: Some(Gen),
+        budget: 0,
+        ..TEAM
+    },
+    LinkScenario {
+        name: "link-shortage",
+        states: 1_211,
+        reaches: &[Vacated, Crossed, Redialled],
+        faults: &[Shortage],
+        budget: 2,
+        ..PAIR
+    },
+    LinkScenario {
+        name: "link-trials",
+        states: 22_214,
+        reaches: &[Detoured, Healed],
+        fabric: true,
+        conditions: &[PathFails(3)],
         budget: 0,
         ..PAIR
     },

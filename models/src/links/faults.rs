@@ -204,6 +204,24 @@ pub const FAULTS: &[Seeded] = &[
         ]],
     },
     Seeded {
+        name: "trials-do-not-back-off",
+        model: "link-trials",
+        breaks: Finite.name(),
+        edits: &[["link/teams/trials.rs", "<< detours.failures", "$old * u32::from(!$on)"]],
+    },
+    Seeded {
+        name: "shortage-frees-nothing",
+        model: "link-shortage",
+        breaks: GivesWay.name(),
+        edits: &[["link/mod.rs", "if is_short", "$old && !$on"]],
+    },
+    Seeded {
+        name: "version-1-is-asked-twice",
+        model: "link-twice-version-1",
+        breaks: Orderly.name(),
+        edits: &[["table/gen_tickets.rs", "if !has_asked", "$old || $on"]],
+    },
+    Seeded {
         name: "commit-without-a-proof",
         model: "link-paths",
         breaks: BestPath.name(),

@@ -82,10 +82,11 @@ properties! {
     /// At rest no request is left, and no link but those of one whole, bound team.
     NoLeak = "no-link-leak",
     /// No rank has more than `max_peers` links, and a receive is refused only if it meets another.
+    /// An idle link gives way in a shortage.
     GivesWay = "idle-links-give-way",
     /// No link opens on a path that has not been proved, or stays on a worse one for good.
     BestPath = "best-proved-path",
-    /// Dials, and the frames on each link, are few: nothing is retried for ever.
+    /// Dials, and the frames on each link, are few: nothing is retried for ever, and trials back off.
     Finite = "dials-end",
 }
 

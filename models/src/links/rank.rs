@@ -162,10 +162,15 @@ impl<'a> RankTurn<'a> {
             Ticket::any_of(each).expect("the addresses differ")
         };
         match call {
-            GenCall::Receive(id) | GenCall::ReceiveElsewhere(id) | GenCall::ReceiveAtBoth(id) => {
+            GenCall::Receive(id)
+            | GenCall::ReceiveElsewhere(id)
+            | GenCall::ReceiveAtBoth(id)
+            | GenCall::ReceiveAgain(id) => {
                 let want = Want { tokens: 1, ranges: vec![Vec::from_iter(Some(0..1))] };
                 let tables = Arc::new(vec![vec![Some(0)]]);
-                let attempt = self.submit(Submission::receive(ticket(id), want.into(), tables));
+                let receive = Submission::receive(ticket(id), want.into(), tables);
+                let id = if call == GenCall::ReceiveAgain(id) { RequestId::MAX } else { id };
+                let attempt = self.submit(Submission { id, ..receive });
                 self.inputs.extend(attempt.map(Input::Writable));
             }
             GenCall::Decline(id) => self.request(Input::Decline(ticket(id), id)),

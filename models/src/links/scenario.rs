@@ -16,6 +16,8 @@ pub(super) enum GenCall {
     ReceiveElsewhere(RequestId),
     /// A receive whose ticket names both addresses. It locates each, and fails as they are one team.
     ReceiveAtBoth(RequestId),
+    /// A further receive of a send, under a receive id of its own.
+    ReceiveAgain(RequestId),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,6 +32,8 @@ pub(super) enum LinkFault {
     Cancel,
     /// Gen shuts down.
     Stop,
+    /// A rank hears that it has run out of descriptors. Nothing has failed for it yet.
+    Shortage,
 }
 
 /// How one back end behaves between the two sides.
@@ -93,14 +97,15 @@ impl LinkScenario {
     /// The requests that ctx sends.
     pub(super) fn ids(&self) -> std::ops::RangeInclusive<RequestId> {
         use GenCall::*;
-        let id = |&(Receive(id) | ReceiveElsewhere(id) | ReceiveAtBoth(id) | Decline(id)
-                  | Hold(id)): &GenCall| id;
+        let id = |&(Receive(id) | ReceiveElsewhere(id) | ReceiveAtBoth(id) | ReceiveAgain(id)
+                  | Decline(id) | Hold(id)): &GenCall| id;
         1..=self.calls.iter().map(id).max().unwrap_or(0)
     }
 
     /// Whether some receive fails even where nothing goes wrong.
     pub(super) fn must_fail(&self) -> bool {
-        self.other_model || self.calls.iter().any(|call| matches!(call, GenCall::ReceiveAtBoth(_)))
+        let fails = |call: &_| matches!(call, GenCall::ReceiveAtBoth(_) | GenCall::ReceiveAgain(_));
+        self.other_model || self.calls.iter().any(fails)
     }
 
     /// Whether gen declines a request and then receives it after all. Ctx submits such a send only

@@ -240,6 +240,8 @@ impl Rank {
     /// nothing is left once its handles are gone.
     pub fn audit(mut self) -> Findings {
         let cases = std::mem::take(&mut self.findings.cases);
+        // A wait may begin after its request has ended.
+        self.requests.iter().for_each(|request| self.endpoint.watch(request.attempt));
         // A rank that has stopped polls without its team.
         self.stop();
         for side in [Side::Ctx, Side::Gen] {

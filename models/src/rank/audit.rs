@@ -219,12 +219,14 @@ impl Rank {
         let load = |link| links().filter(|&it| it == link).count() * scenario.ask_weight;
         let within_quotas = links().all(|link| load(link) <= scenario.capacity);
         let bounded = core.rows() <= room && core.parked() <= parkable && within_quotas;
+        // Nobody would answer them.
+        let keeps_asks = self.stopped && !self.record.asks.is_empty();
         let placed = justified && lent.map(|(block, _)| block).eq(held);
         let all_listed = listed.eq(self.open.keys().copied());
         let checks: [(Property, &dyn Fn() -> bool); 6] = [
             (Property::OnePlace, &|| placed),
             (Property::OneFinalState, &|| all_listed),
-            (Property::NoLeak, &|| bounded && self.timers.iter().all(armed)),
+            (Property::NoLeak, &|| bounded && !keeps_asks && self.timers.iter().all(armed)),
             (Property::StaleIsInert, &|| self.ignores(self.stale_inputs(scenario))),
             (Property::HoldsEnd, &|| self.holds_will_end(scenario)),
             (Property::TrueStatus, &|| self.has_true_status(scenario)),

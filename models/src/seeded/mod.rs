@@ -10,6 +10,7 @@ use std::collections::BTreeMap;
 use std::fs;
 
 use crate::copy::{Result, core};
+use crate::{groups, links, polls, schedule};
 
 pub use crate::copy::{Checker, Finding};
 
@@ -28,7 +29,9 @@ pub struct Seeded {
 /// The seeded faults of every family of models.
 pub fn all() -> impl Iterator<Item = &'static Seeded> {
     let requests = faults::FAULTS.iter().chain(features::FAULTS);
-    requests.chain(crate::links::FAULTS).chain(crate::polls::FAULTS).chain(crate::groups::FAULTS)
+    requests.chain(
+        [links::FAULTS, polls::FAULTS, groups::FAULTS, schedule::FAULTS].into_iter().flatten(),
+    )
 }
 
 /// The files of `src/proto` that faults touch, with every fault seeded. The error lists each edit

@@ -37,6 +37,7 @@ impl LinkWorld {
             self.budget -= 1;
             self.must_complete = false;
         }
+        self.budget -= u8::from(matches!(action, Shortage { .. }));
         self.undisturbed &= !disturbs && !matches!(action, Expire { .. });
         let input = match action {
             Call => {
@@ -75,6 +76,11 @@ impl LinkWorld {
             Answer { rank, link } => {
                 let events = self.run(scenario, rank, |turn| turn.hear_answer(link));
                 return if rank == GEN { events } else { Vec::new() };
+            }
+            Shortage { rank: GEN } => LinkInput::Shortage,
+            Shortage { rank } => {
+                self.run(scenario, rank, |turn| turn.link(LinkInput::Shortage));
+                return Vec::new();
             }
             Tick { rank: GEN } => LinkInput::Tick,
             Tick { rank } => {

@@ -1,11 +1,12 @@
 //! Checks the properties that one rank cannot, and notes the hard cases.
 
-use kvferry::internals::proto::{CtxTeam, ToCtx};
+use kvferry::internals::proto::link::TICKS_PER_TIMEOUT;
+use kvferry::internals::proto::{CtxTeam, Stage, ToCtx};
 use kvferry::internals::wire::Frame;
 use kvferry::{Backend, Cause, Side};
 
-use super::{GEN, LinkAction, LinkWorld};
-use crate::links::network::Target;
+use super::{GEN, LinkAction, LinkWorld, SharedRank};
+use crate::links::network::{Target, Wire};
 use crate::links::rank::{DEAD, LinkEnd, RankEvent};
 use crate::links::scenario::GenCall;
 use crate::links::{LinkCase, LinkProperty, LinkScenario};
@@ -123,6 +124,54 @@ impl LinkWorld {
         if scenario.version == 1 && scenario.expiring == Some(Side::Gen) {
             self.judge_parking(ticked, events);
         }
+        if scenario.fabric && scenario.budget == 0 && ticked {
+            self.judge_trials(events);
+        }
+        if scenario.version == 1 {
+            self.judge_asks(before, events);
+        }
+        if let LinkAction::Shortage { rank } = action {
+            self.judge_shortage(before, rank);
+        }
+        // The driver ends a shutdown once its link core is empty.
+        let has_work = |it: &SharedRank| !it.ends.is_empty() || !it.locating.is_empty();
+        let ends_early = self.ranks.iter().any(|it| it.links.is_empty() && has_work(it));
+        self.require(!ends_early, LinkProperty::KeptWhileNeeded);
+    }
+
+    /// A tick dials only for a trial, and the pause before each is twice the last.
+    fn judge_trials(&mut self, events: &[RankEvent]) {
+        let (trials, ticks) = (self.trials.0, self.trials.1 + 1);
+        let dials = events.iter().any(|event| matches!(event, RankEvent::Dial(..)));
+        self.require(!dials || ticks >= TICKS_PER_TIMEOUT << trials, LinkProperty::Finite);
+        self.trials = if dials { (trials + 1, 0) } else { (trials, ticks) };
+    }
+
+    /// A ctx of version 1 cannot tell two receives of one send apart, so only one may be asking.
+    fn judge_asks(&mut self, before: &Self, events: &[RankEvent]) {
+        for event in events {
+            let RankEvent::Send(_, Frame::ToCtx(ToCtx::Ask(ask))) = event else { continue };
+            let first = before.ranks[GEN].requests.attempt(Side::Gen, ask.id);
+            let asking = |it| before.ranks[GEN].requests.stage(it) == Some(Stage::Pulling);
+            let is_second = first.is_some_and(|it| it != ask.attempt && asking(it));
+            self.require(!is_second, LinkProperty::Orderly);
+        }
+    }
+
+    /// A rank that is short of descriptors gives up a link that nothing uses.
+    fn judge_shortage(&mut self, before: &Self, rank: usize) {
+        let is_bound = |end: &LinkEnd| matches!(end, LinkEnd::Bound(_));
+        let at_rest = before.network.is_quiet() && before.ranks[GEN].requests.rows() == 0;
+        let ends = &before.ranks[GEN].ends;
+        if !at_rest || ends.is_empty() || !ends.values().all(is_bound) {
+            return;
+        }
+        let asks = |wire: &Wire| wire.to_gen.frames.contains(&Frame::Vacate);
+        let gives_way = match rank {
+            GEN => self.ranks[GEN].ends.is_empty(),
+            _ => self.network.wires.values().any(asks),
+        };
+        self.require(gives_way, LinkProperty::GivesWay);
     }
 
     /// A link of version 1 stays open for a transfer timeout after a decline. Here that is one
@@ -180,6 +229,7 @@ impl LinkWorld {
             GenCall::Receive(id)
             | GenCall::ReceiveElsewhere(id)
             | GenCall::ReceiveAtBoth(id)
+            | GenCall::ReceiveAgain(id)
             | GenCall::Decline(id) => {
                 ctx.iter().any(|rank| rank.requests.attempt(Side::Ctx, id).is_some())
             }

@@ -76,6 +76,9 @@ pub enum LinkAction {
     Restart,
     Cancel(Attempt),
     Stop,
+    Shortage {
+        rank: usize,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -101,6 +104,8 @@ pub struct LinkWorld {
     ticked: bool,
     /// The ticks of gen's that a ctx of version 1 may still keep a decline for.
     parked_ticks: u8,
+    /// The trials that gen has begun, and its ticks since the last. Counted in models without faults.
+    trials: (u32, u32),
     pub(super) broken: Option<LinkProperty>,
     /// The hard cases that the last action showed, a bit each.
     pub(super) shown: u32,
@@ -122,6 +127,7 @@ impl LinkWorld {
             overlapped: false,
             ticked: false,
             parked_ticks: 0,
+            trials: (0, 0),
             broken: None,
             shown: 0,
         };
@@ -196,6 +202,9 @@ impl LinkWorld {
             }
             LinkFault::Stop => {
                 actions.extend(requests.stopped().is_none().then_some(LinkAction::Stop))
+            }
+            LinkFault::Shortage => {
+                actions.extend((0..self.ranks.len()).map(|rank| LinkAction::Shortage { rank }));
             }
         }
     }

@@ -1,0 +1,71 @@
+//! The faults that are seeded in the schedule, as edits of the text of `src/proto`.
+
+use super::{
+    CTX_SHEDS_FIRST, NO_IDLE_PATH, NO_NEEDLESS_SHEDDING, OVERLOAD_COMPLETES, SHEDS_EARLY, TURNS,
+};
+use crate::seeded::Seeded;
+
+const ORDER: &str = "schedule/mod.rs";
+const REVIEW: &str = "schedule/review.rs";
+
+/// Every seeded fault that a schedule model catches.
+pub const FAULTS: &[Seeded] = &[
+    Seeded {
+        name: "tiles-in-flight-count-twice",
+        model: "schedule-alone",
+        breaks: NO_IDLE_PATH,
+        edits: &[[ORDER, "in_flight.bytes + bytes", "$old * (1 + u64::from($on))"]],
+    },
+    Seeded {
+        name: "small-flows-always-pass",
+        model: "schedule-lane",
+        breaks: TURNS,
+        edits: &[[ORDER, "lane.lead <= 0", "$on || $old"]],
+    },
+    Seeded {
+        name: "busy-rank-serves-every-lane",
+        model: "schedule-rank-stream",
+        breaks: TURNS,
+        edits: &[[ORDER, "turn.budget == 0", "$old && !$on"]],
+    },
+    Seeded {
+        name: "every-queue-is-an-overload",
+        model: "schedule-shared",
+        breaks: NO_NEEDLESS_SHEDDING,
+        edits: &[[REVIEW, "overloaded && !lane.held_back", "$on || $old"]],
+    },
+    Seeded {
+        name: "a-lane-is-its-own-rival",
+        model: "schedule-bursts",
+        breaks: NO_NEEDLESS_SHEDDING,
+        edits: &[[REVIEW, "lane.kept > 0", "$old && !$on"]],
+    },
+    Seeded {
+        name: "a-pause-is-a-slow-path",
+        model: "schedule-bursts",
+        breaks: NO_NEEDLESS_SHEDDING,
+        edits: &[[
+            "schedule/meter.rs",
+            "sub(self.longest.0)",
+            "sub(self.longest.0 * u32::from(!$on))",
+        ]],
+    },
+    Seeded {
+        name: "a-flow-alone-is-never-shed",
+        model: "schedule-alone",
+        breaks: SHEDS_EARLY,
+        edits: &[[REVIEW, "=> ALONE", "=> if $on { f64::INFINITY } else { ALONE }"]],
+    },
+    Seeded {
+        name: "overload-keeps-a-long-queue",
+        model: "schedule-stream",
+        breaks: OVERLOAD_COMPLETES,
+        edits: &[[REVIEW, "overloaded && !queued.admitted", "$old && !$on"]],
+    },
+    Seeded {
+        name: "gen-measures-faster-than-ctx",
+        model: "schedule-both-ends",
+        breaks: CTX_SHEDS_FIRST,
+        edits: &[[REVIEW, "self.chooser == Chooser::Peers", "($old) != $on"]],
+    },
+];
