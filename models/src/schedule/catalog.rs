@@ -60,6 +60,13 @@ pub const MODELS: &[ScheduleScenario] = &[
         ..BASE
     },
     ScheduleScenario {
+        name: "schedule-small",
+        bounds: "1 lane, a burst and then some small transfers",
+        states: 288,
+        bursts: &[AT_ONCE, Burst { counts: &[1, 4], tiles: &[2, 4], gaps: &[0, 1, 30], ..ONE }],
+        ..BASE
+    },
+    ScheduleScenario {
         name: "schedule-both-ends",
         bounds: "1 lane on which gen sheds too, a burst",
         states: 24,

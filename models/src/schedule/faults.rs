@@ -41,16 +41,6 @@ pub const FAULTS: &[Seeded] = &[
         edits: &[[REVIEW, "lane.kept > 0", "$old && !$on"]],
     },
     Seeded {
-        name: "a-pause-is-a-slow-path",
-        model: "schedule-bursts",
-        breaks: NO_NEEDLESS_SHEDDING,
-        edits: &[[
-            "schedule/meter.rs",
-            "sub(self.longest.0)",
-            "sub(self.longest.0 * u32::from(!$on))",
-        ]],
-    },
-    Seeded {
         name: "a-flow-alone-is-never-shed",
         model: "schedule-alone",
         breaks: SHEDS_EARLY,

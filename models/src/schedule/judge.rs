@@ -10,6 +10,9 @@ use super::{
 /// Steps that the tiles in flight may add to a bound.
 const SLACK: u32 = 6;
 
+/// The most tiles of a transfer that must pass a queue.
+const SMALL: u32 = 4;
+
 /// More busy lanes than this are taken to share a path, until each has a rate.
 const CROWD: usize = 4;
 
@@ -52,6 +55,9 @@ pub fn judge(workload: &Workload, ends: &[End]) -> Result<(), Broken> {
         return Ok(());
     }
     sheds_early(ends)?;
+    let is_held_up = |end: &End| !end.is_completed() || end.took() > PATIENCE / 4;
+    let small_waits = ends.iter().any(|end| end.transfer.tiles <= SMALL && is_held_up(end));
+    require(!small_waits, TURNS, "a small transfer does not pass the large ones")?;
     if workload.transfers.iter().all(|it| it.tiles == workload.transfers[0].tiles) {
         let rank_decides = workload.lanes() == 1 || workload.path == Path::Rank;
         // On a shared network the schedule leaves room for arrivals, which a burst does not bring.
