@@ -88,8 +88,8 @@ pub struct Schedule {
     next_review: Instant,
     /// The one new lane that a review lets through a crowd, until its own rate is known.
     probe: Option<LaneId>,
-    /// A flow has been shed since the queue was last empty.
-    has_shed: bool,
+    /// When a flow was last shed that would have ended in time with every lane's rate to itself.
+    crowded_out_at: Option<Instant>,
 }
 
 /// A lane's two candidates.
@@ -113,8 +113,16 @@ pub struct Turn {
 
 impl Schedule {
     pub fn new(chooser: Chooser, now: Instant) -> Self {
-        let (flows, lanes, probe, has_shed) = Default::default();
-        Self { flows, lanes, meter: Meter::new(now), chooser, next_review: now, probe, has_shed }
+        let (flows, lanes, probe, crowded_out_at) = Default::default();
+        Self {
+            flows,
+            lanes,
+            meter: Meter::new(now),
+            chooser,
+            next_review: now,
+            probe,
+            crowded_out_at,
+        }
     }
 
     /// Queues a flow, changes its demand, or takes it out if it has nothing left.
@@ -143,7 +151,6 @@ impl Schedule {
                 lane.queued += 1;
                 if self.flows.is_empty() {
                     self.meter.restart(now);
-                    self.has_shed = false;
                 }
                 self.flows.insert(
                     flow,

@@ -56,11 +56,13 @@ struct Kept {
 }
 
 impl Kept {
-    /// The bytes that move before a younger flow on `lane` has moved its `own`. In overload, new flows
-    /// take these ones' places, and a network that gives lanes equal shares moves those beside it.
-    fn ahead_of(&self, own: u64, lane: &LaneLoad, overloaded: bool) -> u64 {
-        let shares = overloaded && !lane.held_back;
-        let rivals = if shares { self.lanes - u64::from(lane.kept > 0) } else { 0 };
+    /// The bytes that move before a younger flow on `lane` has moved its `own`.
+    ///
+    /// Where more arrivals are expected, they take the places of these flows, and a network gives
+    /// each other lane as much as this one. A lane that waits for this rank is served in order.
+    fn ahead_of(&self, own: u64, lane: &LaneLoad, expects_more: bool) -> u64 {
+        let other_lanes = self.lanes - u64::from(lane.kept > 0);
+        let rivals = if expects_more && !lane.held_back { other_lanes } else { 0 };
         self.left.max(self.sizes.min(rivals * own))
     }
 }
@@ -98,6 +100,11 @@ impl Queued {
         Some(self.demand.deadline?.saturating_duration_since(self.since))
     }
 
+    fn fits_alone(&self, rate: Option<f64>) -> bool {
+        let bytes = rate.zip(self.patience()).map(|(rate, time)| rate * time.as_secs_f64());
+        bytes.is_some_and(|bytes| self.size as f64 <= bytes)
+    }
+
     fn window(&self) -> Duration {
         let part = self.patience().map_or(LONGEST_WINDOW, |it| it / WINDOWS_PER_PATIENCE);
         part.clamp(SHORTEST_WINDOW, LONGEST_WINDOW)
@@ -133,7 +140,9 @@ impl Schedule {
         for (&flow, queued) in by_age {
             let Some(lane) = lanes.get_mut(&queued.lane) else { continue };
             let own = queued.demand.left;
-            let older = Ahead { lane: lane.kept, all: kept.ahead_of(own, lane, self.has_shed) };
+            let since_crowding = self.crowded_out_at.map(|at| now - at);
+            let expects_more = since_crowding.is_some_and(|it| Some(it) < queued.patience());
+            let older = Ahead { lane: lane.kept, all: kept.ahead_of(own, lane, expects_more) };
             let shares = lane.rate.is_some() || lane.held_back || crowded;
             let forecast = |smaller: Option<Ahead>| {
                 let by_lane =
@@ -168,7 +177,11 @@ impl Schedule {
             let late = plain.filter(too_late).and_then(|_| forecast(Some(smaller[&flow])));
             let unmeasured = lane.rate.is_none() && !lane.held_back && older.lane == 0;
             match late.filter(too_late).zip(left) {
-                Some(_) if unmeasured && *self.probe.get_or_insert(queued.lane) == queued.lane => {}
+                Some(_) if unmeasured && *self.probe.get_or_insert(queued.lane) == queued.lane => {
+                    // It has a path of its own or will be shed, so it delays no other lane.
+                    (lane.kept, kept.lanes) = (own, kept.lanes + 1);
+                    continue;
+                }
                 Some((forecast, left)) => {
                     shed.push((flow, queued.lane, forecast, left));
                     continue;
@@ -180,7 +193,9 @@ impl Schedule {
                 (lane.kept + own, kept.left + own, kept.sizes + queued.size);
         }
 
-        self.has_shed |= !shed.is_empty();
+        if shed.iter().any(|(flow, ..)| self.flows[flow].fits_alone(pooled_rate)) {
+            self.crowded_out_at = Some(now);
+        }
         for flow in admitted {
             self.flows.entry(flow).and_modify(|queued| queued.admitted = true);
         }

@@ -256,6 +256,17 @@ fn a_burst_that_fits_ends_one_by_one() {
 }
 
 #[test]
+fn large_requests_that_fit_together_all_complete() {
+    let one_lane = vec![request(0, 40 * MIB, 0); 2];
+    let three_lanes =
+        vec![request(0, 18 * MIB, 0), request(1, 18 * MIB, 0), request(2, 40 * MIB, 200)];
+    for requests in [one_lane, three_lanes] {
+        let ended = simulate(requests, SHARED);
+        assert_eq!(latencies(&ended, Fate::Completed).len(), ended.len());
+    }
+}
+
+#[test]
 fn of_a_burst_that_does_not_fit_the_oldest_complete() {
     let ended = simulate(vec![request(0, 4 * MIB, 0); 64], SHARED);
     let completed = latencies(&ended[..24], Fate::Completed).len();
