@@ -107,6 +107,16 @@ impl Checkable {
             Self::Schedule(it) => it.name,
         }
     }
+
+    fn has_property(&self, name: &str) -> bool {
+        match self {
+            Self::World(_) => Property::ALL.iter().any(|it| it.name() == name),
+            Self::Links(_) => links::LinkProperty::ALL.iter().any(|it| it.name() == name),
+            Self::Polls(_) => polls::PROPERTIES.contains(&name),
+            Self::Groups(_) => groups::PROPERTIES.contains(&name),
+            Self::Schedule(_) => schedule::PROPERTIES.contains(&name),
+        }
+    }
 }
 
 fn checkable(name: &str) -> Result<Checkable, String> {
@@ -160,7 +170,8 @@ fn check_all(models: &[Checkable], json: bool, pin: bool) -> bool {
             let verdict = if violations.is_empty() { "ok" } else { "FAILED" };
             let extent = if exhausted { "exhausted" } else { "not exhausted" };
             let seconds = began.elapsed().as_secs_f64();
-            println!("{name}: {verdict}, {states} states, {extent}, {seconds:.1} s\n    {bounds}");
+            let unit = if matches!(model, Checkable::Schedule(_)) { "workloads" } else { "states" };
+            println!("{name}: {verdict}, {states} {unit}, {extent}, {seconds:.1} s\n    {bounds}");
         }
         for violation in &violations {
             eprintln!("{name} fails `{}`:\n{}", violation.name, violation.evidence);
@@ -267,6 +278,11 @@ fn run(command: Command) -> Result<bool, Box<dyn Error>> {
             true
         }
         Command::Find { models, only, shortest } => {
+            for (model, only) in models.iter().zip(only.iter().cycle()) {
+                if !model.has_property(only) {
+                    return Err(format!("`{}` has no property `{only}`", model.name()).into());
+                }
+            }
             let search = |model| Some((model, find_in(model, only.as_deref(), shortest)?));
             let found = models.iter().find_map(search);
             if let Some((model, Violation { name, evidence })) = &found {

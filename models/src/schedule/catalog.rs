@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use super::ScheduleScenario;
 use super::workload::{Burst, Path, STALLED};
+use super::{PATIENCE, ScheduleScenario};
 
 const SIX_LANES: &[u64] = &[0, 1, 2, 3, 4, 5];
 const MANY_LANES: &[u64] = &[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11];
@@ -13,13 +13,14 @@ const ONE: Burst =
     Burst { lanes: &[0], counts: &[1], tiles: &[2, 25, 60, 125, 220, 400], gaps: &[0, 15, 70] };
 const FIRST: Burst = Burst { gaps: &[0], ..ONE };
 const NEWCOMER: Burst = Burst { lanes: &[6], ..ONE };
+const LATECOMER: Burst = Burst { lanes: &[7], tiles: &[25, 60], gaps: &[0, 15], ..ONE };
 const AT_ONCE: Burst =
     Burst { lanes: &[0], counts: &[2, 4, 6, 9, 12, 18], tiles: &[10, 20, 30, 60], gaps: &[0] };
 const CROWD: Burst = Burst { lanes: SIX_LANES, ..AT_ONCE };
 
 /// From half of the path's capacity to six times it.
 const STREAM: Burst =
-    Burst { lanes: &[0], counts: &[60], tiles: &[8, 12, 18], gaps: &[3, 4, 6, 9, 16] };
+    Burst { lanes: &[0], counts: &[180], tiles: &[8, 12, 18], gaps: &[3, 4, 6, 9, 16] };
 
 const NO_PAUSE: Range<u32> = 0..0;
 const PAUSES: &[Range<u32>] = &[NO_PAUSE, 1..30, 10..70, 30..55, 50..110];
@@ -46,7 +47,7 @@ pub const MODELS: &[ScheduleScenario] = &[
     },
     ScheduleScenario {
         name: "schedule-lane",
-        bounds: "1 lane, 3 transfers of any sizes",
+        bounds: "1 lane, 3 transfers",
         states: 1_944,
         bursts: &[FIRST, ONE, ONE],
         ..BASE
@@ -86,6 +87,29 @@ pub const MODELS: &[ScheduleScenario] = &[
         bounds: "7 lanes that share a network, a burst and a newcomer",
         states: 432,
         bursts: &[CROWD, NEWCOMER],
+        ..BASE
+    },
+    ScheduleScenario {
+        name: "schedule-oversized",
+        bounds: "8 lanes that share a network, a hopeless transfer and then some that may fit",
+        states: 216,
+        bursts: &[
+            Burst { lanes: &[6], tiles: &[400, 800], ..FIRST },
+            Burst { counts: &[2, 4, 6], tiles: &[10, 20, 30], gaps: &[0, 10, 25], ..CROWD },
+            LATECOMER,
+        ],
+        ..BASE
+    },
+    ScheduleScenario {
+        name: "schedule-afterwards",
+        bounds: "8 lanes that share a network, a burst and, after a lull, a smaller one",
+        states: 384,
+        bursts: &[
+            CROWD,
+            Burst { tiles: &[2], gaps: &[2 * PATIENCE], ..NEWCOMER },
+            Burst { counts: &[2, 6], tiles: &[10, 30], ..CROWD },
+            LATECOMER,
+        ],
         ..BASE
     },
     ScheduleScenario {

@@ -32,7 +32,25 @@ pub const FAULTS: &[Seeded] = &[
         name: "every-queue-is-an-overload",
         model: "schedule-shared",
         breaks: NO_NEEDLESS_SHEDDING,
-        edits: &[[REVIEW, "overloaded && !lane.held_back", "$on || $old"]],
+        edits: &[[REVIEW, "expects_more && !lane.held_back", "$on || $old"]],
+    },
+    Seeded {
+        name: "an-oversized-flow-is-an-overload",
+        model: "schedule-oversized",
+        breaks: NO_NEEDLESS_SHEDDING,
+        edits: &[[REVIEW, "self.flows[flow].fits_alone(pooled_rate)", "$on || $old"]],
+    },
+    Seeded {
+        name: "an-overload-never-ends",
+        model: "schedule-afterwards",
+        breaks: NO_NEEDLESS_SHEDDING,
+        edits: &[[REVIEW, "Some(it) < queued.patience()", "$on || $old"]],
+    },
+    Seeded {
+        name: "a-probe-delays-other-lanes",
+        model: "schedule-oversized",
+        breaks: NO_NEEDLESS_SHEDDING,
+        edits: &[[REVIEW, "= (own, kept.lanes + 1);", "$old kept.left += own * u64::from($on);"]],
     },
     Seeded {
         name: "a-lane-is-its-own-rival",

@@ -1,6 +1,6 @@
 //! Judges a run by how its transfers ended, and by how they would have with less shedding.
 
-use super::run::{End, Fate, Run};
+use super::run::{End, Fate, Run, WINDOW};
 use super::workload::{Path, Transfer, Workload};
 use super::{
     Broken, CTX_SHEDS_FIRST, NO_NEEDLESS_SHEDDING, OVERLOAD_COMPLETES, PATIENCE, SHEDS_EARLY,
@@ -32,6 +32,10 @@ impl End {
         self.is_completed() && self.took() <= PATIENCE * 4 / 5
     }
 
+    fn is_hopeless(&self) -> bool {
+        self.transfer.tiles >= PATIENCE * 5 / 2
+    }
+
     fn shed_at(&self) -> Option<u32> {
         (self.fate == Fate::Shed).then_some(self.step)
     }
@@ -42,9 +46,18 @@ fn is_overload(ends: &[End]) -> bool {
     ends.iter().filter_map(End::shed_at).count() >= 5.max(ends.len() / 5)
 }
 
+fn is_lull(pair: &[End]) -> bool {
+    pair[1].transfer.arrives >= pair[0].transfer.arrives + 2 * PATIENCE
+}
+
 pub fn judge(workload: &Workload, ends: &[End]) -> Result<(), Broken> {
     let by_gen = ends.iter().any(|end| end.fate == Fate::ShedByGen);
     require(!by_gen, CTX_SHEDS_FIRST, "gen sheds a transfer")?;
+    if let Some(lull) = ends.windows(2).position(is_lull) {
+        // What came before must not count against what comes after.
+        let transfers = workload.transfers[lull + 1..].to_vec();
+        return judge(&Workload { transfers, ..workload.clone() }, &ends[lull + 1..]);
+    }
     sheds_only_at_need(workload, ends)?;
     if workload.lanes() == 1 {
         sheds_each_at_need(workload, ends)?;
@@ -54,17 +67,17 @@ pub fn judge(workload: &Workload, ends: &[End]) -> Result<(), Broken> {
     if matches!(workload.path, Path::Separate(_)) || !workload.pause.is_empty() {
         return Ok(());
     }
-    sheds_early(ends)?;
+    // A network that shares lanes out makes the first forecasts of an overload rough.
+    let is_foreseeable = workload.rank_decides() || workload.span() > 2 * PATIENCE;
+    sheds_early(ends, is_foreseeable)?;
     let is_held_up = |end: &End| !end.is_completed() || end.took() > PATIENCE / 4;
     let small_waits = ends.iter().any(|end| end.transfer.tiles <= SMALL && is_held_up(end));
     require(!small_waits, TURNS, "a small transfer does not pass the large ones")?;
     if workload.transfers.iter().all(|it| it.tiles == workload.transfers[0].tiles) {
-        let rank_decides = workload.lanes() == 1 || workload.path == Path::Rank;
-        // On a shared network the schedule leaves room for arrivals, which a burst does not bring.
-        if rank_decides || workload.span() >= PATIENCE {
+        if is_foreseeable {
             completes_in_overload(workload, ends)?;
         }
-        if rank_decides {
+        if workload.rank_decides() {
             queues_in_order(ends)?;
         }
     }
@@ -72,16 +85,21 @@ pub fn judge(workload: &Workload, ends: &[End]) -> Result<(), Broken> {
 }
 
 /// Where all transfers on a path would have had time to spare with no shedding, none is shed.
+/// A hopeless transfer is shed in both runs.
 fn sheds_only_at_need(workload: &Workload, ends: &[End]) -> Result<(), Broken> {
-    let unshed = Run::new(workload, Some(&[])).finish()?;
+    let stays_shed = |end: &End| end.shed_at().filter(|_| end.is_hopeless());
+    let script: Vec<_> = ends.iter().map(stays_shed).collect();
+    let mut unshed = Run::new(workload, Some(&script)).finish()?;
+    unshed.retain(|end| end.fate != Fate::Shed);
     let is_separate = matches!(workload.path, Path::Separate(_));
     let is_needless = |Transfer { lane, arrives, .. }| {
         let mut on_path = unshed.iter().filter(|it| !is_separate || it.transfer.lane == lane);
         let is_unknown = is_separate && workload.lanes() > CROWD && arrives < MEASURED;
-        let fits_alone = matches!(unshed[..], [only] if only.is_completed());
+        let fits_alone = ends.len() == 1 && unshed.iter().all(End::is_completed);
         fits_alone || (!is_unknown && on_path.all(End::has_time_to_spare))
     };
-    let any = ends.iter().any(|end| end.fate == Fate::Shed && is_needless(end.transfer));
+    let mut shed = ends.iter().filter(|end| end.fate == Fate::Shed && !end.is_hopeless());
+    let any = shed.any(|end| is_needless(end.transfer));
     require(!any, NO_NEEDLESS_SHEDDING, "a transfer is shed, though all would have had time")
 }
 
@@ -102,21 +120,28 @@ fn sheds_each_at_need(workload: &Workload, ends: &[End]) -> Result<(), Broken> {
     Ok(())
 }
 
-fn sheds_early(ends: &[End]) -> Result<(), Broken> {
-    let is_hopeless = |end: &&End| end.transfer.tiles >= PATIENCE * 5 / 2;
-    let lingers = ends.iter().filter(is_hopeless).any(|end| end.took() > PATIENCE / 3);
+fn sheds_early(ends: &[End], is_foreseeable: bool) -> Result<(), Broken> {
+    let lingers = ends.iter().any(|end| end.is_hopeless() && end.took() > PATIENCE / 3);
     require(!lingers, SHEDS_EARLY, "a hopeless transfer stays for a third of its time")?;
     let shed = ends.iter().filter(|end| end.fate == Fate::Shed);
     let (count, late) = (shed.clone().count(), shed.filter(|it| it.took() > PATIENCE / 4).count());
-    require(!is_overload(ends) || 2 * late <= count, SHEDS_EARLY, "most are shed late")
+    require(
+        !is_foreseeable || !is_overload(ends) || 2 * late <= count,
+        SHEDS_EARLY,
+        "most are shed late",
+    )
 }
 
-/// For transfers of one size. The path is full while they arrive, or for a burst's patience.
+/// For transfers of one size. The path should be full to the last end, and for a whole patience.
 fn completes_in_overload(workload: &Workload, ends: &[End]) -> Result<(), Broken> {
     let completed = ends.iter().filter(|end| end.is_completed()).count();
-    let (tiles, capacity) = (workload.transfers[0].tiles, PATIENCE.max(workload.span()));
+    let began = workload.transfers[0].arrives;
+    let steps = ends.iter().map(|end| end.step - began).fold(PATIENCE, u32::max);
+    // A transfer on an idle lane of a network starts its first tiles before any review.
+    let spent = if workload.rank_decides() { 0 } else { (ends.len() - completed) * WINDOW };
+    let capacity = steps.saturating_sub(spent as u32);
     // The last place may be too short for a whole transfer.
-    let enough = (completed as u32 + 1) * tiles >= capacity * 9 / 10;
+    let enough = (completed as u32 + 1) * workload.transfers[0].tiles >= capacity * 9 / 10;
     require(!is_overload(ends) || enough, OVERLOAD_COMPLETES, "too little completes")
 }
 

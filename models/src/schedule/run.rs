@@ -15,7 +15,7 @@ const STEP: Duration = Duration::from_millis(10);
 const TILE_BYTES: u64 = 256 << 10;
 
 /// The tiles that a lane may have in flight.
-const WINDOW: usize = 2;
+pub const WINDOW: usize = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fate {

@@ -48,6 +48,11 @@ impl Workload {
         self.transfers[self.transfers.len() - 1].arrives - self.transfers[0].arrives
     }
 
+    /// Whether the rank alone decides the order of the transfers, and no network shares lanes out.
+    pub fn rank_decides(&self) -> bool {
+        self.lanes() == 1 || self.path == Path::Rank
+    }
+
     pub fn stalls(&self, lane: LaneId) -> bool {
         matches!(self.path, Path::Separate(periods) if periods[lane as usize] == STALLED)
     }

@@ -128,7 +128,7 @@ impl LinkWorld {
             self.judge_trials(events);
         }
         if scenario.version == 1 {
-            self.judge_asks(before, events);
+            self.judge_asks(scenario);
         }
         if let LinkAction::Shortage { rank } = action {
             self.judge_shortage(before, rank);
@@ -148,14 +148,11 @@ impl LinkWorld {
     }
 
     /// A ctx of version 1 cannot tell two receives of one send apart, so only one may be asking.
-    fn judge_asks(&mut self, before: &Self, events: &[RankEvent]) {
-        for event in events {
-            let RankEvent::Send(_, Frame::ToCtx(ToCtx::Ask(ask))) = event else { continue };
-            let first = before.ranks[GEN].requests.attempt(Side::Gen, ask.id);
-            let asking = |it| before.ranks[GEN].requests.stage(it) == Some(Stage::Pulling);
-            let is_second = first.is_some_and(|it| it != ask.attempt && asking(it));
-            self.require(!is_second, LinkProperty::Orderly);
-        }
+    fn judge_asks(&mut self, scenario: &LinkScenario) {
+        let requests = &self.ranks[GEN].requests;
+        let asking = requests.open_requests().map(|it| requests.stage(it.attempt));
+        let asking = asking.filter(|&stage| stage == Some(Stage::Pulling)).count();
+        self.require(asking <= scenario.ids().count(), LinkProperty::Orderly);
     }
 
     /// A rank that is short of descriptors gives up a link that nothing uses.
