@@ -58,7 +58,9 @@ def test_a_change_of_level_counts_at_once_and_disabled_events_stay_in_rust(
     queued, emit = [], _logging._emit
     monkeypatch.setattr(_logging, "_emit", lambda *it: (queued.append(it[-1]), emit(*it)))
 
+    # A rank wakes its caller before it logs, but logs before it ends its next request.
     transfer(ctx, gen, 201)
+    transfer(ctx, gen, 211)
     with caplog.at_level(logging.DEBUG, name):
         transfer(ctx, gen, 202)
         assert wait_for(caplog, r"side=Gen id=202 .*completed").levelno == logging.DEBUG
@@ -66,6 +68,7 @@ def test_a_change_of_level_counts_at_once_and_disabled_events_stay_in_rust(
     logging.disable(logging.WARNING)
     try:
         fail(ctx, 204)
+        transfer(ctx, gen, 214)
     finally:
         logging.disable(logging.NOTSET)
     fail(ctx, 205)
