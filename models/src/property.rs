@@ -61,8 +61,8 @@ properties! {
     /// A send completes only if all ranks of one try of one receive have read it, and have
     /// confirmed if it counts receivers.
     FullyRead = "fully-read",
-    /// A held send outlives its deadline, which starts again after the last hold. No hold ends
-    /// without a reason.
+    /// A hold goes to every ctx rank. A held send outlives its deadline, which starts again after
+    /// the last hold. No hold ends without a reason.
     HoldsKeep = "holds-keep",
     /// A hold ends with its send, its receive or its holder, and otherwise at its limit.
     HoldsEnd = "holds-end",

@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use kvferry::internals::proto::{Call, Collective, Input, Reported, Submission};
+use kvferry::internals::proto::{Call, Collective, Input, Reported, Stage, Submission};
 use kvferry::{RequestId, Side, Ticket};
 
 use super::rank::{Act, Findings, Index, Rank};
 use super::requests::{Quarantine, Request};
 use super::{
-    Allow, Case, ID_KEPT, Line, Model, NOTHING_LEFT, ONE_RELEASE, REPORTED_ONCE, Spec, TOGETHER,
-    TRUE_INTERESTS, WHEN_QUIET,
+    Allow, Case, DROP_CANCELS, ID_KEPT, Line, Model, NOTHING_LEFT, ONE_RELEASE, REPORTED_ONCE,
+    Spec, TOGETHER, TRUE_INTERESTS, WHEN_QUIET,
 };
 
 impl Rank {
@@ -91,9 +91,17 @@ impl Rank {
     }
 
     pub fn drop_handle(&mut self, index: Index) {
-        let mut outputs = Vec::new();
+        let (Request { spec, attempt, .. }, mut outputs) = (&self.requests[index], Vec::new());
+        let before = self.endpoint.core().stage(*attempt);
+        self.endpoint.drop_handle(*attempt, &mut outputs);
+        let after = self.endpoint.core().stage(*attempt);
+        if spec.detached {
+            self.findings.require(after == before, DROP_CANCELS, "a detached request is cancelled");
+        } else {
+            let failed = after.is_none_or(|stage| stage >= Stage::Draining);
+            self.findings.require(failed, DROP_CANCELS, "an abandoned request goes on");
+        }
         self.requests[index].has_handle = false;
-        self.endpoint.drop_handle(self.requests[index].attempt, &mut outputs);
         self.observe(outputs);
     }
 
@@ -244,6 +252,11 @@ impl Rank {
         self.requests.iter().for_each(|request| self.endpoint.watch(request.attempt));
         // A rank that has stopped polls without its team.
         self.stop();
+        // A caller may also go away without those polls.
+        let mut unreported = Vec::from_iter(self.endpoint.clone().take_unreported_leases());
+        unreported.sort_unstable();
+        let lent = (0..self.requests.len()).filter(|&index| !self.requests[index].returned);
+        self.findings.require(lent.eq(unreported), NOTHING_LEFT, "an unreported lease is lost");
         for side in [Side::Ctx, Side::Gen] {
             self.begin_poll(side, 0);
             self.end_call();

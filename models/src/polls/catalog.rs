@@ -157,6 +157,14 @@ pub const MODELS: &[Model] = &[
         reaches: &[KeptBack, LateEvent, ReportedAgain, IdReserved],
     },
     Model {
+        name: "reports-quarantines",
+        bounds: "1 rank, 2 busy receives, and any calls",
+        states: 3_877,
+        scripts: &[&[Submit(receive(1).busy()), Submit(receive(2).busy())]],
+        options: &[Failures, AnyCalls],
+        reaches: &[Released],
+    },
+    Model {
         name: "reports-independent",
         bounds: "1 independent rank, a prepare, a busy receive, 2 detached sends with the same id, \
             and any calls",

@@ -1,8 +1,8 @@
 //! The faults that these models must find, in the form of [`crate::seeded`].
 
 use super::{
-    ID_KEPT, NOT_STRANDED, NOTHING_LEFT, ON_TIME, ONE_RELEASE, REPORTED_ONCE, TOGETHER,
-    TRUE_INTERESTS, WHEN_QUIET,
+    ABSENCE, DROP_CANCELS, ID_KEPT, NOT_STRANDED, NOTHING_LEFT, ON_TIME, ONE_RELEASE,
+    REPORTED_ONCE, TOGETHER, TRUE_INTERESTS, WHEN_QUIET,
 };
 use crate::seeded::Seeded;
 
@@ -65,6 +65,18 @@ pub const FAULTS: &[Seeded] = &[
         model: "reports-team",
         breaks: NOT_STRANDED,
         edits: &[["endpoint.rs", "self.watch(attempt);", "if !$on { $old }"]],
+    },
+    Seeded {
+        name: "busy-teammate-counts-as-absent",
+        model: "polls-other-call",
+        breaks: ABSENCE,
+        edits: &[["rounds.rs", "!has_requests", "($on || $old)"]],
+    },
+    Seeded {
+        name: "drop-cancels-a-detached-request",
+        model: "reports-detached",
+        breaks: DROP_CANCELS,
+        edits: &[["outcomes.rs", "        open && !wanted", "$old || open && $on"]],
     },
     Seeded {
         name: "handle-and-poll-both-report",

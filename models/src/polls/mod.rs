@@ -28,6 +28,11 @@ const ON_TIME: &str = "polls-end-on-time";
 const TRUE_INTERESTS: &str = "true-interests";
 /// From every state, all ranks can finish their calls and requests without a further fault.
 const NOT_STRANDED: &str = "no-rank-stranded";
+/// A rank times a teammate's absence exactly while it is in a call itself, and that teammate has
+/// neither a call nor a request.
+const ABSENCE: &str = "absence-is-timed";
+/// Dropping a handle cancels an attached request, and leaves a detached one as it was.
+const DROP_CANCELS: &str = "drop-cancels";
 /// A request's final state is reported once, by the first poll that can, unless its handle got it.
 const REPORTED_ONCE: &str = "reported-once";
 /// A lease comes back only when its blocks are quiet and the caller knows that the request has
@@ -47,6 +52,8 @@ pub const PROPERTIES: &[&str] = &[
     ON_TIME,
     TRUE_INTERESTS,
     NOT_STRANDED,
+    ABSENCE,
+    DROP_CANCELS,
     REPORTED_ONCE,
     WHEN_QUIET,
     ID_KEPT,

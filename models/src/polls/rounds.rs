@@ -4,10 +4,12 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use kvferry::RequestId;
-use kvferry::internals::proto::{Collective, Entry, Interest, Interests, Patience};
+use kvferry::internals::proto::{
+    Collective, Entry, Interest, Interests, Patience, awaited_teammate,
+};
 
 use super::rank::{Act, Rank};
-use super::{Allow, Case, Model, ON_TIME, TOGETHER};
+use super::{ABSENCE, Allow, Case, Model, ON_TIME, TOGETHER};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Round {
@@ -24,6 +26,8 @@ pub struct Contribution {
     entry: Entry,
     /// Absent if the rank is in no call.
     demand: Option<Demand>,
+    /// It has no call and no request.
+    at_rest: bool,
 }
 
 /// What one rank's call waits for.
@@ -131,7 +135,8 @@ impl Rank {
         let served = self.endpoint.current_call() == self.unended.front().and_then(|it| it.number);
         self.findings.require(served, ON_TIME, "a round takes its bound from the wrong call");
         let demand = self.unended.front().map(|call| self.demand(&call.collective, expired));
-        self.round = Round::Entered(Arc::new(Contribution { entry, demand }));
+        let at_rest = demand.is_none() && self.open_ids().is_empty();
+        self.round = Round::Entered(Arc::new(Contribution { entry, demand, at_rest }));
     }
 
     fn open_ids(&self) -> BTreeSet<RequestId> {
@@ -143,7 +148,14 @@ impl Rank {
             unreachable!("only a round that has been gathered is tallied");
         };
         let (voted, open, mut outputs) = (self.votes(), self.open_ids(), Vec::new());
-        self.endpoint.tally(all.iter().map(|it| it.entry.clone()).collect(), &mut outputs);
+        let entries: Vec<_> = all.iter().map(|it| it.entry.clone()).collect();
+        let own = &all[self.endpoint.core().rank_id().rank as usize];
+        let right = match awaited_teammate(&own.entry, &entries) {
+            Some(rank) => own.demand.is_some() && all[rank].at_rest,
+            None => own.demand.is_none() || all.iter().all(|it| !it.at_rest),
+        };
+        self.findings.require(right, ABSENCE, "a teammate is wrongly awaited, or not");
+        self.endpoint.tally(entries, &mut outputs);
         self.observe(outputs);
         if !voted {
             return;

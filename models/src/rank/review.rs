@@ -1,7 +1,10 @@
 //! Checks each call of a core against the rank's record.
 
+use std::sync::Arc;
+
 use kvferry::internals::proto::{
-    Attempt, Ballot, Input, Link, Output, Patience, Stance, Timer, ToCtx, ToGen,
+    Ask, Attempt, Ballot, Decline, Input, Link, Output, Patience, RankId, Stance, Timer, ToCtx,
+    ToGen, Want,
 };
 use kvferry::{Cause, Error, Origin, RequestId, Side};
 
@@ -20,7 +23,17 @@ impl Turn<'_> {
             Some(&Input::FromGen(link, ToCtx::Ask(ref ask))) => {
                 self.review_late_ask(link, ask.attempt, outputs);
             }
-            Some(&Input::FromGen(link, ref frame)) => self.review_bystander(link, frame),
+            Some(&Input::FromGen(link, ref frame)) => {
+                self.review_bystander(link, frame);
+                match *frame {
+                    ToCtx::Decline(ref decline) => self.review_decline(link, decline),
+                    ToCtx::Withdraw { attempt, .. } => self.review_withdrawal(link, attempt),
+                    _ => {}
+                }
+            }
+            Some(&Input::Located { attempt, ref team }) => {
+                self.review_located(attempt, &team.links, outputs);
+            }
             Some(Input::Tally(ballots)) => self.review_rulings(ballots, outputs),
             _ => {}
         }
@@ -116,6 +129,53 @@ impl Turn<'_> {
             broken = broken.or((!own && self.scenario.receivers.is_none()).then_some(property));
         }
         broken.into_iter().for_each(|property| self.require(false, property));
+    }
+
+    /// A rank that declines in place of asking ends an ordinary send that its teammates have claimed.
+    fn review_decline(&mut self, link: Link, decline: &Decline) {
+        let (record, asker) = (&self.rank.record, Some((decline.instance, decline.receive)));
+        let gen_rank = |link: Link| self.scenario.ends(link.id as u8)[1];
+        let claim = || record.flows.iter().filter(|it| it.1.asker == asker).map(|it| it.0);
+        let has_asked = claim().any(|flow| gen_rank(flow.link) == gen_rank(link));
+        let goes_on = claim().any(|flow| self.rank.is_live(flow.attempt));
+        // With several sends, the decline may be of another that has the same id.
+        let is_ordinary = self.scenario.receivers.is_none() && self.scenario.sends.len() == 1;
+        self.require(has_asked || !goes_on || !is_ordinary, Property::Prompt);
+    }
+
+    /// If a send outlives a withdrawal, a teammate's ask for that try could still come. A copy of the
+    /// core must refuse it, or it would start a claim that can never be whole.
+    fn review_withdrawal(&mut self, link: Link, label: Attempt) {
+        let mut flows = self.rank.record.flows.iter();
+        let own = flows.find(|(flow, _)| (flow.link, flow.label) == (link, label));
+        let Some((flow, exchange)) = own.filter(|it| !it.1.confirmed) else { return };
+        let Some((instance, receive)) = exchange.asker else { return };
+        let tokens = self.scenario.tokens;
+        let ask = Ask {
+            id: self.id(&self.rank.open[&flow.attempt]),
+            attempt: Attempt(u64::MAX),
+            epoch: None,
+            rank_id: RankId { instance, rank: 0, size: self.scenario.gen_size.into() },
+            want: Arc::new(Want { tokens, ranges: vec![vec![0..tokens; 1]] }),
+            receive,
+            prefix: false,
+            version_1: false,
+        };
+        let mut outputs = Vec::new();
+        self.rank.core.clone().step(Input::FromGen(link, ToCtx::Ask(ask)), &mut outputs);
+        self.require(!outputs.iter().any(|it| matches!(it, Output::Open(..))), Property::Prompt);
+    }
+
+    /// A hold goes to every ctx rank as soon as it has its links.
+    fn review_located(&mut self, attempt: Attempt, links: &[Link], outputs: Outputs) {
+        let sent = |link: &Link| {
+            outputs.iter().any(|output| {
+                matches!(*output, Output::ToCtx(to, ToCtx::Hold { attempt: of, .. })
+                    if (to, of) == (*link, attempt))
+            })
+        };
+        let is_hold = self.rank.holds.contains_key(&attempt);
+        self.require(!is_hold || links.iter().all(sent), Property::HoldsKeep);
     }
 
     /// Notes the ids that end without some rank. A failure must name the rank that began it.

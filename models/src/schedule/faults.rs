@@ -1,7 +1,8 @@
 //! The faults that are seeded in the schedule, as edits of the text of `src/proto`.
 
 use super::{
-    CTX_SHEDS_FIRST, NO_IDLE_PATH, NO_NEEDLESS_SHEDDING, OVERLOAD_COMPLETES, SHEDS_EARLY, TURNS,
+    CTX_SHEDS_FIRST, EMPTIES, NO_IDLE_PATH, NO_NEEDLESS_SHEDDING, OVERLOAD_COMPLETES, SHEDS_EARLY,
+    TURNS,
 };
 use crate::seeded::Seeded;
 
@@ -75,5 +76,11 @@ pub const FAULTS: &[Seeded] = &[
         model: "schedule-both-ends",
         breaks: CTX_SHEDS_FIRST,
         edits: &[[REVIEW, "self.chooser == Chooser::Peers", "($old) != $on"]],
+    },
+    Seeded {
+        name: "lanes-are-never-forgotten",
+        model: "schedule-alone",
+        breaks: EMPTIES,
+        edits: &[[ORDER, "self.lanes.remove(&lane);", "if !$on { $old }"]],
     },
 ];

@@ -30,10 +30,19 @@ const SHEDS_EARLY: &str = "sheds-early";
 const OVERLOAD_COMPLETES: &str = "overload-completes";
 /// Gen sheds nothing from a burst that ctx thins out.
 const CTX_SHEDS_FIRST: &str = "ctx-sheds-first";
+/// Nothing is left once every flow has ended and every lane is forgotten.
+const EMPTIES: &str = "schedule-empties";
 
 /// The names of the properties that every one of these models checks.
-pub const PROPERTIES: &[&str] =
-    &[NO_IDLE_PATH, TURNS, NO_NEEDLESS_SHEDDING, SHEDS_EARLY, OVERLOAD_COMPLETES, CTX_SHEDS_FIRST];
+pub const PROPERTIES: &[&str] = &[
+    NO_IDLE_PATH,
+    TURNS,
+    NO_NEEDLESS_SHEDDING,
+    SHEDS_EARLY,
+    OVERLOAD_COMPLETES,
+    CTX_SHEDS_FIRST,
+    EMPTIES,
+];
 
 /// Each transfer's deadline is this many steps after its arrival.
 const PATIENCE: u32 = 160;

@@ -7,7 +7,7 @@ use kvferry::internals::proto::schedule::{Chooser, Demand, LaneId, Schedule, Tur
 use kvferry::internals::proto::{Attempt, Flow, Link};
 
 use super::workload::{Path, Transfer, Workload};
-use super::{Broken, NO_IDLE_PATH, PATIENCE, TURNS, require};
+use super::{Broken, EMPTIES, NO_IDLE_PATH, PATIENCE, TURNS, require};
 
 const STEP: Duration = Duration::from_millis(10);
 
@@ -83,7 +83,7 @@ impl<'a> Run<'a> {
     pub fn finish(mut self) -> Result<Vec<End>, Broken> {
         loop {
             if let Some(ends) = self.progress.iter().map(|it| it.end).collect() {
-                return Ok(ends);
+                return self.close().map(|()| ends);
             }
             for (index, transfer) in self.workload.transfers.iter().enumerate() {
                 if self.step == transfer.arrives {
@@ -100,6 +100,14 @@ impl<'a> Run<'a> {
                 None => self.review(),
             }
         }
+    }
+
+    fn close(mut self) -> Result<(), Broken> {
+        let lanes = std::mem::take(&mut self.lanes);
+        self.schedules().try_for_each(|schedule| {
+            lanes.keys().for_each(|&lane| schedule.forget(lane));
+            require(schedule.rows() == 0, EMPTIES, "a flow or a lane is never removed")
+        })
     }
 
     fn now(&self) -> Instant {

@@ -175,6 +175,12 @@ impl Schedule {
         self.lanes.remove(&lane);
     }
 
+    /// The entries of every map, for checks that nothing leaks.
+    #[cfg(feature = "internals")]
+    pub fn rows(&self) -> usize {
+        self.flows.len() + self.lanes.len()
+    }
+
     pub fn in_flight(&self, lane: LaneId) -> InFlightTiles {
         self.lanes.get(&lane).map(|lane| lane.in_flight).unwrap_or_default()
     }
