@@ -160,6 +160,12 @@ pub(super) const FAULTS: &[Seeded] = &[
         edits: &[["send/mod.rs", "let claimed_by_another =", "$old !$on &&"]],
     },
     Seeded {
+        name: "teammates-ask-mutes-a-decline",
+        model: "two-gen-slow",
+        breaks: Prompt.name(),
+        edits: &[["send/mod.rs", "claim.has_asker(decline.rank, link)", "($on || $old)"]],
+    },
+    Seeded {
         name: "receive-id-names-the-send",
         model: "receivers",
         breaks: Completes.name(),
