@@ -46,15 +46,18 @@ impl Record {
         own.map(|(flow, &exchange)| (flow.link, exchange))
     }
 
+    /// The flow that a frame names.
+    pub fn flow(&self, link: Link, label: Attempt) -> Option<Flow> {
+        self.flows.keys().copied().find(|flow| (flow.link, flow.label) == (link, label))
+    }
+
     pub fn exchange(&mut self, link: Link, label: Attempt) -> Option<&mut Exchange> {
-        let mut flows = self.flows.iter_mut();
-        flows.find(|(flow, _)| (flow.link, flow.label) == (link, label)).map(|it| it.1)
+        self.flows.get_mut(&self.flow(link, label)?)
     }
 
     /// Forgets one of ctx's flows, and those of the same try of the same send.
     pub fn drop_try(&mut self, link: Link, label: Attempt) {
-        let own = self.flows.iter().find(|(flow, _)| (flow.link, flow.label) == (link, label));
-        let own = own.map(|(flow, exchange)| (flow.attempt, exchange.asker));
+        let own = self.flow(link, label).map(|flow| (flow.attempt, self.flows[&flow].asker));
         self.flows.retain(|flow, exchange| Some((flow.attempt, exchange.asker)) != own);
     }
 

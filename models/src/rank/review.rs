@@ -146,10 +146,11 @@ impl Turn<'_> {
     /// If a send outlives a withdrawal, a teammate's ask for that try could still come. A copy of the
     /// core must refuse it, or it would start a claim that can never be whole.
     fn review_withdrawal(&mut self, link: Link, label: Attempt) {
-        let mut flows = self.rank.record.flows.iter();
-        let own = flows.find(|(flow, _)| (flow.link, flow.label) == (link, label));
-        let Some((flow, exchange)) = own.filter(|it| !it.1.confirmed) else { return };
-        let Some((instance, receive)) = exchange.asker else { return };
+        let Some(flow) = self.rank.record.flow(link, label) else { return };
+        let exchange = self.rank.record.flows[&flow];
+        let (Some((instance, receive)), false) = (exchange.asker, exchange.confirmed) else {
+            return;
+        };
         let tokens = self.scenario.tokens;
         let ask = Ask {
             id: self.id(&self.rank.open[&flow.attempt]),
