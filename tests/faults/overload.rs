@@ -46,10 +46,11 @@ fn assert_shed(ctx: &Transceiver, causes: &[Option<Cause>]) {
     assert!(ctx.metrics().sends.failed.contains_key(&Cause::Overloaded));
 }
 
-/// A rank whose pool costs nothing until it is used.
+/// A rank whose pool is not filled. On the host it costs nothing until it is used.
 fn lazy(spec: &Spec, paging: Paging) -> Transceiver {
     let layout = spec.clone().paging(paging).layouts().remove(0);
-    Transceiver::new(&Pool::new(layout, Memory::Host).unwrap(), spec.config.clone()).unwrap()
+    let memory = if spec.storage == Storage::Cuda { Memory::Cuda(0) } else { Memory::Host };
+    Transceiver::new(&Pool::new(layout, memory).unwrap(), spec.config.clone()).unwrap()
 }
 
 fn random_prompt(ctx: &Transceiver, tokens: u32, token_bytes: usize) -> Filled {
@@ -90,6 +91,34 @@ fn a_mapped_link_sheds_by_the_deadline_of_ctx() {
 #[test]
 fn a_send_with_an_ask_timeout_is_shed_by_its_transfer_timeout() {
     flood_a_mapped_link(|it| it.with_ask_timeout(1000 * DEADLINE));
+}
+
+/// One multiprocessor copies a byte at a time.
+fn flood_a_gpu(backend: Backend) {
+    const TOKENS: u32 = 4096;
+    let spec = spec(&Geometry::attention(1, 512, 1, Element::U8), backend)
+        .storage(Storage::Cuda)
+        .with(|config| (config.kv_transfer_timeout, config.gpu_share) = (DEADLINE, 0.001));
+    let ctx = lazy(&spec, Paging::new(1, TOKENS).with_order(Order::Hnd));
+    let decode = lazy(&spec, Paging::new(2000, TOKENS).with_order(Order::Nhd));
+    let causes = flood(&ctx, &decode, &random_prompt(&ctx, TOKENS, 512), 2000, |it| it);
+    assert_shed(&ctx, &causes);
+    let failures = || causes.iter().flatten();
+    let [shed, late] =
+        [Cause::Overloaded, Cause::TimedOut].map(|it| failures().filter(|&&by| by == it).count());
+    assert!(shed > late && shed + late == failures().count(), "{causes:?}");
+}
+
+#[test]
+#[ignore = "needs a GPU with 8 GiB free"]
+fn gpu_pools_shed_on_cuda() {
+    flood_a_gpu(Backend::Cuda);
+}
+
+#[test]
+#[ignore = "needs a GPU with 8 GiB free"]
+fn gpu_pools_shed_on_tcp() {
+    flood_a_gpu(Backend::Tcp);
 }
 
 #[test]

@@ -8,6 +8,7 @@ use kvferry::{Backend, Config, Memory, Order, Paging, Pool, Secret, Shard, Side}
 use serde::{Deserialize, Serialize};
 
 use super::content;
+use super::talk::Feature;
 
 /// The most requests, and tokens, open between one ctx instance and one gen instance.
 pub const PAIR_REQUESTS: usize = 10;
@@ -121,6 +122,16 @@ pub struct Fleet {
 impl Fleet {
     pub fn pair_requests(&self) -> usize {
         if self.tiny { TINY_PAIR_REQUESTS } else { PAIR_REQUESTS }
+    }
+
+    /// Whether a long enough run comes to use the feature.
+    pub fn reaches(&self, feature: Feature) -> bool {
+        match feature {
+            Feature::ReleaseCtx | Feature::ReleaseGen => self.release.is_some(),
+            // A GPU moves the largest surge in time.
+            Feature::Overload => !self.on_device,
+            _ => true,
+        }
     }
 
     /// A run with a planted defect has no surges, which would only delay the finding.

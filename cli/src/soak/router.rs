@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use clap::ValueEnum;
 use fastrand::Rng;
 
 use super::content::MAX_TOKENS;
@@ -62,7 +63,9 @@ struct Router {
 
 pub fn run(fleet: Fleet, seed: u64, length: Length, overtime: Duration) -> Result<Tally> {
     let (rng, tally) = (Rng::with_seed(seed), Tally::default());
-    let (traffic, with_release) = (Traffic::new(fleet.pair_requests()), fleet.release.is_some());
+    let traffic = Traffic::new(fleet.pair_requests());
+    let mut features = Feature::value_variants().to_vec();
+    features.retain(|&feature| fleet.reaches(feature));
     let mut world = World { children: Children::new(), fleet, rng, tally, now: Duration::ZERO };
     let instances = (0..INSTANCES.len()).map(|place| Instance::start(place, &mut world));
     let instances = instances.collect::<Result<_>>()?;
@@ -76,7 +79,7 @@ pub fn run(fleet: Fleet, seed: u64, length: Length, overtime: Duration) -> Resul
                 return false;
             }
             let limit = *due.get_or_insert(elapsed) + overtime;
-            share < 1.0 || tally.has_every_feature(with_release) || elapsed >= limit
+            share < 1.0 || features.iter().all(|&it| tally.has(it)) || elapsed >= limit
         })?;
         router.audit()?;
     }

@@ -46,7 +46,8 @@ impl Surges {
             Some((size, _)) => size,
         };
         self.last = Some((size, shed));
-        let gap = if shed == 0 { FIRST_GAP } else { GAP };
+        let may_shed = size < MAX_SURGE || world.fleet.reaches(Feature::Overload);
+        let gap = if shed == 0 && may_shed { FIRST_GAP } else { GAP };
         self.next = serial + u64::from(size) + gap * world.fleet.pair_requests() as u64;
         let script = Script::surge(serial, size, world.fleet.timing.deadline);
         traffic.start(script, pair, instances, world);

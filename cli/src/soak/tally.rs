@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use anyhow::{Context, Result};
-use clap::ValueEnum;
 use kvferry::State;
 use serde::Serialize;
 
@@ -96,13 +95,6 @@ impl Tally {
 
     pub fn has(&self, feature: Feature) -> bool {
         self.count(feature) > 0
-    }
-
-    pub fn has_every_feature(&self, with_release: bool) -> bool {
-        let is_due = |it: &&Feature| {
-            with_release || !matches!(it, Feature::ReleaseCtx | Feature::ReleaseGen)
-        };
-        Feature::value_variants().iter().filter(is_due).all(|&feature| self.has(feature))
     }
 
     pub fn audited(&mut self, footprint: Footprint) {

@@ -50,7 +50,10 @@ const FEATURES: [&str; 18] = [
 #[track_caller]
 fn passes(arguments: &str, backends: &[&str]) {
     let report = soak(&format!("{arguments} --overtime 120"), 0);
-    for feature in FEATURES {
+    // A GPU moves the largest surge in time.
+    for feature in
+        FEATURES.into_iter().filter(|&it| it != "overload" || !backends.contains(&"cuda"))
+    {
         assert!(report["features"][feature].as_u64() > Some(0), "no {feature} in {report}");
     }
     assert_eq!(VERDICTS.map(|field| count(&report[field])), [0; 4]);
