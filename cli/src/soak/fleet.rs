@@ -128,8 +128,8 @@ impl Fleet {
     pub fn reaches(&self, feature: Feature) -> bool {
         match feature {
             Feature::ReleaseCtx | Feature::ReleaseGen => self.release.is_some(),
-            // A GPU moves the largest surge in time.
-            Feature::Overload => !self.on_device,
+            // A GPU, or `shm` on a fast host, moves the largest surge in time.
+            Feature::Overload => !self.on_device && self.backends == ["tcp"],
             _ => true,
         }
     }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::fleet::{INSTANCES, pairs};
 use super::instance::World;
+use super::talk::Feature;
 use super::traffic::Traffic;
 
 #[derive(Default)]
@@ -21,8 +22,10 @@ impl Lull {
             return None;
         };
         if self.until.is_none() && !traffic.is_open(pair) {
-            // A link closes one to two idle timeouts after its last request.
-            let length = world.fleet.timing.idle_timeout().mul_f32(1.0 + 1.5 * world.rng.f32());
+            // A link closes one to two idle timeouts after its last request. A short run must see
+            // that once, so its lulls are the longest until then.
+            let share = if world.tally.has(Feature::IdleExpiry) { world.rng.f32() } else { 1.0 };
+            let length = world.fleet.timing.idle_timeout().mul_f32(1.0 + 1.5 * share);
             self.until = Some(world.now + length);
         }
         traffic.lulled.take_if(|_| self.until.is_some_and(|until| until <= world.now))

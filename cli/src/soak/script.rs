@@ -97,7 +97,7 @@ impl Script {
 
     /// Another receive of this script's send.
     pub fn follower(&self, rng: &mut Rng, serial: Serial, workflow: Workflow) -> Self {
-        // With deadlines this far apart, some end in mid-queue whatever the machine's speed.
+        // With deadlines this far apart, some end in mid-queue on fast and slow machines.
         let hurried = Duration::from_millis(50).mul_f32(32_f32.powf(rng.f32()));
         let timeout = if self.in_surge { hurried } else { self.receive.timeout };
         let mut script = Self::plain(serial, 0, timeout);

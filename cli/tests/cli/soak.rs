@@ -26,7 +26,7 @@ fn count(value: &Value) -> u64 {
 
 const VERDICTS: [&str; 4] = ["wrong_bytes", "leaked_blocks", "hung", "violations"];
 
-const FEATURES: [&str; 18] = [
+const FEATURES: [&str; 17] = [
     "independent_ctx",
     "independent_gen",
     "scheduled_ticket",
@@ -44,16 +44,14 @@ const FEATURES: [&str; 18] = [
     "decline_during_receive",
     "owner",
     "idle_expiry",
-    "overload",
 ];
 
 #[track_caller]
 fn passes(arguments: &str, backends: &[&str]) {
     let report = soak(&format!("{arguments} --overtime 120"), 0);
-    // A GPU moves the largest surge in time.
-    for feature in
-        FEATURES.into_iter().filter(|&it| it != "overload" || !backends.contains(&"cuda"))
-    {
+    // The other back ends can move the largest surge in time.
+    let overload = (backends == ["tcp"]).then_some("overload");
+    for feature in FEATURES.into_iter().chain(overload) {
         assert!(report["features"][feature].as_u64() > Some(0), "no {feature} in {report}");
     }
     assert_eq!(VERDICTS.map(|field| count(&report[field])), [0; 4]);
