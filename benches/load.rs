@@ -69,8 +69,12 @@ fn millis(since: Instant) -> f64 {
 
 impl Fleet {
     fn new(backend: Backend, ranks: u32, deadline: Duration) -> Outcome<Self> {
-        let storage = if backend == Backend::Cuda { Storage::Cuda } else { Storage::Host };
-        let spec = Spec::new(&Geometry::attention(1, HEADS, 1, Element::Bf16))
+        // With heads of two bytes, one multiprocessor is as fast as the thread that checks.
+        let (storage, heads, element) = match backend {
+            Backend::Cuda => (Storage::Cuda, 2 * HEADS, Element::U8),
+            _ => (Storage::Host, HEADS, Element::Bf16),
+        };
+        let spec = Spec::new(&Geometry::attention(1, heads, 1, element))
             .shape(ranks, 1)
             .storage(storage)
             .over(backend)
