@@ -28,7 +28,12 @@ fn flood(
         let (sent, received) = (send.wait(), receive.wait());
         match received {
             Ok(received) => {
-                assert!(sent.is_ok() && received.blocks().read(0, Role::Key).unwrap() == keys);
+                assert!(received.blocks().read(0, Role::Key).unwrap() == keys);
+                // A streamed link's seal comes before gen's Read, which can miss ctx's deadline.
+                if let Err(failed) = sent {
+                    assert_eq!(failed.error().cause(), Cause::TimedOut);
+                    assert!(matches!(received.shipments()[0].backend, Backend::Tcp | Backend::Ucx));
+                }
                 None
             }
             Err(failed) => Some(failed.error().cause()),
@@ -74,8 +79,8 @@ fn a_slow_link_completes_its_oldest_requests_and_sheds_the_rest() {
 }
 
 /// Unlike orders make gen copy a byte at a time.
-fn flood_a_mapped_link(adjust: fn(SendRequest) -> SendRequest) {
-    let spec = spec(&Geometry::attention(1, 512, 1, Element::U8), Backend::Shm);
+fn flood_the_host(backend: Backend, adjust: fn(SendRequest) -> SendRequest) {
+    let spec = spec(&Geometry::attention(1, 512, 1, Element::U8), backend);
     let tokens = if cfg!(debug_assertions) { 128 } else { 1024 };
     let hasty = spec.clone().with(|config| config.kv_transfer_timeout = DEADLINE);
     let ctx = lazy(&hasty, Paging::new(1, tokens).with_order(Order::Hnd));
@@ -85,12 +90,18 @@ fn flood_a_mapped_link(adjust: fn(SendRequest) -> SendRequest) {
 
 #[test]
 fn a_mapped_link_sheds_by_the_deadline_of_ctx() {
-    flood_a_mapped_link(|it| it);
+    flood_the_host(Backend::Shm, |it| it);
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn a_ucx_link_sheds_by_the_deadline_of_ctx() {
+    flood_the_host(Backend::Ucx, |it| it);
 }
 
 #[test]
 fn a_send_with_an_ask_timeout_is_shed_by_its_transfer_timeout() {
-    flood_a_mapped_link(|it| it.with_ask_timeout(1000 * DEADLINE));
+    flood_the_host(Backend::Shm, |it| it.with_ask_timeout(1000 * DEADLINE));
 }
 
 /// One multiprocessor copies a byte at a time.
