@@ -69,7 +69,7 @@ fn millis(since: Instant) -> f64 {
 
 impl Fleet {
     fn new(backend: Backend, ranks: u32, deadline: Duration) -> Outcome<Self> {
-        // With heads of two bytes, one multiprocessor is as fast as the thread that checks.
+        // Heads of one byte keep the GPU slower than the thread that checks.
         let (storage, heads, element) = match backend {
             Backend::Cuda => (Storage::Cuda, 2 * HEADS, Element::U8),
             _ => (Storage::Host, HEADS, Element::Bf16),
