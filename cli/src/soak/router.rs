@@ -53,6 +53,13 @@ impl Length {
     }
 }
 
+#[derive(PartialEq, Eq)]
+enum Phase {
+    Faults,
+    NoProcessFaults,
+    Over,
+}
+
 struct Router {
     world: World,
     instances: Vec<Instance>,
@@ -76,10 +83,18 @@ pub fn run(fleet: Fleet, seed: u64, length: Length, overtime: Duration) -> Resul
         let mut due = None;
         router.storm(|tally, elapsed| {
             if length.share(tally.requests, tally.seconds + elapsed.as_secs_f64()) < share {
-                return false;
+                return Phase::Faults;
             }
             let limit = *due.get_or_insert(elapsed) + overtime;
-            share < 1.0 || features.iter().all(|&it| tally.has(it)) || elapsed >= limit
+            if share < 1.0 || elapsed >= limit {
+                return Phase::Over;
+            }
+            match Vec::from_iter(features.iter().filter(|&&it| !tally.has(it)))[..] {
+                [] => Phase::Over,
+                // It counts only with no process fault nearby, which chance seldom allows.
+                [Feature::IdleExpiry] => Phase::NoProcessFaults,
+                _ => Phase::Faults,
+            }
         })?;
         router.audit()?;
     }
@@ -120,7 +135,7 @@ impl Router {
         Ok(())
     }
 
-    fn storm(&mut self, mut is_over: impl FnMut(&Tally, Duration) -> bool) -> Result<()> {
+    fn storm(&mut self, mut phase: impl FnMut(&Tally, Duration) -> Phase) -> Result<()> {
         let (started, mut next_fault) = (Instant::now(), self.world.now);
         let per_fault =
             if self.world.fleet.tiny { TINY_COMPLETIONS_PER_FAULT } else { COMPLETIONS_PER_FAULT };
@@ -139,7 +154,8 @@ impl Router {
             }
             let interval = world.fleet.timing.fault_interval;
             let grace = if world.tally.completed < served { 4 * interval } else { Duration::ZERO };
-            if next_fault + grace <= world.now {
+            let phase = phase(&world.tally, started.elapsed());
+            if phase == Phase::Faults && next_fault + grace <= world.now {
                 served = world.tally.completed + per_fault;
                 next_fault = world.now + interval.mul_f32(2.0 * world.rng.f32());
                 let faults = [
@@ -157,7 +173,7 @@ impl Router {
                     instances[victim].strike(fault, world)?;
                 }
             }
-            Ok(is_over(&world.tally, started.elapsed()))
+            Ok(phase == Phase::Over)
         })?;
         self.traffic.lulled = None;
         self.world.tally.seconds += started.elapsed().as_secs_f64();
